@@ -9,6 +9,8 @@ from oofkit.competition.readers import (
     TableFile,
     normalize_name,
     require_column,
+    select_files,
+    strip_compression,
 )
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
@@ -34,11 +36,7 @@ class CompetitionFiles:
 
 def find_competition_files(paths: WorkspacePaths, settings: Settings) -> CompetitionFiles:
     """Open the declared train, test and sample files, or identify them by their names."""
-    names = sorted(
-        path.name
-        for path in paths.data_directory.iterdir()
-        if path.suffix.lower() in TABLE_SUFFIXES
-    )
+    names = [path.name for path in select_files(paths.data_directory.iterdir(), TABLE_SUFFIXES)]
     role_names = {
         role: getattr(settings, role) or _find_filename(role, names) for role in _FILENAME_PATTERNS
     }
@@ -57,8 +55,8 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
         settings.folds and settings.folds.file,
         *(join.file for join in settings.join),
     }
-    stems = {Path(name).stem for name in used_names if isinstance(name, str)}
-    unused_names = [n for n in names if Path(n).stem not in stems and not n.endswith(".txt")]
+    stems = {_get_stem(name) for name in used_names if isinstance(name, str)}
+    unused_names = [n for n in names if _get_stem(n) not in stems and not n.endswith(".txt")]
     return CompetitionFiles(train, test, sample, unused_names)
 
 
@@ -69,6 +67,11 @@ def open_data_file(paths: WorkspacePaths, name: str, settings: Settings) -> Tabl
     # The cache watches only data/, and a copied workspace must not read files outside it.
     if path.parent != paths.data_directory or not path.is_file():
         raise make_unknown_name_error("file in data/", name, choices)
+    return open_table(path, settings)
+
+
+def open_table(path: Path, settings: Settings) -> TableFile:
+    """Open any table of a competition, with its `decimal` and `encoding` settings."""
     return TableFile(path, settings.decimal, settings.encoding)
 
 
@@ -77,9 +80,13 @@ def get_file_column(file: TableFile, name: str) -> str:
     return require_column(name, file.columns, f"column of {file.name}")
 
 
+def _get_stem(filename: str) -> str:
+    return strip_compression(Path(filename)).stem
+
+
 def _find_filename(role: str, names: list[str]) -> str | None:
     for pattern in _FILENAME_PATTERNS[role]:
-        matches = [name for name in names if re.fullmatch(pattern, normalize_name(Path(name).stem))]
+        matches = [name for name in names if re.fullmatch(pattern, normalize_name(_get_stem(name)))]
         if len(matches) > 1:
             raise OofkitError(
                 f"{' and '.join(matches[:4])} could each be the {role} table. "

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
-from oofkit.competition.archives import (
+from oofkit.competition.readers.archives import (
     ExtractedTable,
     extract_tables,
     is_supported,
     select_members,
 )
-from oofkit.competition.readers.limits import TABLE_SUFFIXES
+from oofkit.competition.readers.limits import TABLE_SUFFIXES, validate_size
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_json
 from oofkit.hashing import digest_file
@@ -91,9 +91,13 @@ def ingest_files(
     recorded_digests = {
         name: digest for entry in entries.values() for name, digest in entry[_DIGESTS_KEY].items()
     }
+    selected_paths = select_members(sources)
+    for key, path in selected_paths.items():
+        # An archive may be larger, because only its tables are extracted.
+        if path.suffix.lower() in TABLE_SUFFIXES:
+            validate_size(path.name, byte_count=sources[key].stat().st_size)
     paths.data_directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=paths.data_directory, prefix=".") as directory:
-        selected_paths = select_members(sources)
         tables_by_source = {
             key: extract_tables(path, selected_paths[key], Path(directory))
             if key in selected_paths

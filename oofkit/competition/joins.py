@@ -16,6 +16,7 @@ from oofkit.competition.readers import (
     read_source_table,
     require_column,
     resolve_column_name,
+    strip_compression,
 )
 from oofkit.competition.readers.cells import ColumnCells
 from oofkit.competition.readers.type_inference import infer_string_type
@@ -156,7 +157,7 @@ def join_side_table(
             "Check those columns."
         )
     output_names = {
-        name: f"{name} ({file.path.stem})" if name in table else name
+        name: f"{name} ({strip_compression(file.path).stem})" if name in table else name
         for name, series in matches.columns.items()
         if name not in table or not series.equals(table[name].reset_index(drop=True))
     }

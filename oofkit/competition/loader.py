@@ -17,6 +17,7 @@ from oofkit.competition.labels import normalize_unicode
 from oofkit.competition.leakage import find_leaking_columns
 from oofkit.competition.original import select_original_rows
 from oofkit.competition.readers import (
+    MARKER_COLUMN_SUFFIX,
     SourceTable,
     build_typed_frame,
     normalize_strings,
@@ -242,6 +243,7 @@ class CompetitionLoader:
 
     def _select_features(self, table: pd.DataFrame, unusable_names: list[str]) -> list[str]:
         excluded = {*self._settings.drop, *unusable_names}
+        excluded |= {name + MARKER_COLUMN_SUFFIX for name in excluded} & set(table)
         if names := [name for name in table if name not in excluded]:
             return names
         raise OofkitError(

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from oofkit.competition.date_parts import append_date, list_date_parts
-from oofkit.competition.files import open_data_file
+from oofkit.competition.files import open_data_file, open_table
 from oofkit.competition.ids import concatenate_ids
 from oofkit.competition.joins import SideTable, join_side_table
 from oofkit.competition.readers import (
@@ -128,7 +128,7 @@ def _open_source(source: pd.DataFrame | Path, settings: Settings) -> TableFile:
         raise OofkitError(
             f"{source} is not a file. Give a table with the columns of {settings.test}."
         )
-    return TableFile(source, settings.decimal, settings.encoding)
+    return open_table(source, settings)
 
 
 def _validate_row_count(frame: pd.DataFrame, expected_count: int, filenames: str) -> None:

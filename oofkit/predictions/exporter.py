@@ -58,7 +58,9 @@ def export_predictions(
         index = pd.Index(
             ids[part].to_pandas(), name=competition.submission_schema.id_column or "id"
         )
-        return str(pd.DataFrame(values, index, columns).to_csv()).encode()
+        # `add` and `folds.file` read every text file in the competition's encoding.
+        text: str = pd.DataFrame(values, index, columns).to_csv()
+        return text.encode(competition.settings.encoding or "utf-8")
 
     def serialize_predictions(record: PredictionRecord, part: str) -> bytes:
         stored_values = getattr(store.load(record), part)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from pathlib import Path
 
-from oofkit.competition.readers import TABLE_SUFFIXES
+from oofkit.competition.readers import TABLE_SUFFIXES, select_files, strip_compression
 from oofkit.errors import OofkitError
 from oofkit.predictions.records import derive_record_name
 
@@ -46,7 +46,7 @@ def find_file_pairs(paths: Iterable[Path]) -> list[PredictionFilePair]:
             return [PredictionFilePair(_derive_file_name(oof_path), oof_path, test_path)]
     groups: dict[_Role, dict[_Tokens, list[Path]]] = {role: defaultdict(list) for role in _Role}
     for path in files:
-        groups[_infer_role(path)][_extract_name_tokens(path.stem)].append(path)
+        groups[_infer_role(path)][_extract_name_tokens(strip_compression(path).stem)].append(path)
     pairs: list[PredictionFilePair] = []
     paired_paths = set()
     for tokens, oof_paths in groups[_Role.OOF].items():
@@ -70,7 +70,7 @@ def _list_files(path: Path) -> list[Path]:
         raise OofkitError(f"{path} does not exist.")
     if not path.is_dir():
         return [path]
-    return [file for file in sorted(path.rglob("[!.]*")) if file.suffix.lower() in _LISTED_SUFFIXES]
+    return select_files(path.rglob("[!.]*"), _LISTED_SUFFIXES)
 
 
 def _find_test_paths(tokens: _Tokens, groups: dict[_Role, dict[_Tokens, list[Path]]]) -> list[Path]:
@@ -120,5 +120,5 @@ def _infer_role(path: Path) -> _Role:
 
 
 def _derive_file_name(path: Path, prefix_tokens: Iterable[str] = ()) -> str:
-    tokens = (*prefix_tokens, *_extract_name_tokens(path.stem))
+    tokens = (*prefix_tokens, *_extract_name_tokens(strip_compression(path).stem))
     return derive_record_name("_".join(tokens) or path.resolve().parent.name)

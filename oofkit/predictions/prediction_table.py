@@ -9,16 +9,16 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition import Competition, validate_unique_ids
+from oofkit.competition import Competition, open_table, validate_unique_ids
 from oofkit.competition.readers import (
     TABLE_SUFFIXES,
-    TableFile,
     build_typed_frame,
     match_ids,
     normalize_name,
     read_source_table,
     resolve_column_name,
 )
+from oofkit.competition.readers.archives import COMPRESSED_SUFFIXES
 from oofkit.errors import OofkitError, format_list
 from oofkit.metrics import Array
 
@@ -53,11 +53,11 @@ def read_prediction_table(
         rows = _align_by_position(len(values), path, competition, is_train=is_train)
         dtype = np.float32 if values.dtype == np.float32 else np.float64
         return PredictionTable(path, np.asarray(values.reshape(len(values), -1)[rows], dtype))
-    if path.suffix.lower() not in TABLE_SUFFIXES:
+    if path.suffix.lower() not in (*TABLE_SUFFIXES, *COMPRESSED_SUFFIXES):
         raise OofkitError(
             f"{path.name} is not .npy, CSV or Parquet. Pickles can run code, so none is opened"
         )
-    file = TableFile(path, competition.settings.decimal)
+    file = open_table(path, competition.settings)
     id_names = (competition.settings.id, competition.submission_schema.id_column, "id")
     id_matches = (resolve_column_name(name, file.columns) for name in id_names if name)
     id_column = next(filter(None, id_matches), None)
@@ -65,7 +65,7 @@ def read_prediction_table(
     if not columns:
         raise OofkitError(f"{path.name} holds only ids. Save the predictions beside them")
     source_table = read_source_table(file, columns, [id_column] if id_column else [])
-    frame = build_typed_frame([source_table], columns).frame
+    frame = build_typed_frame([source_table], columns, competition.settings.date_order).frame
     if id_column is None:
         rows = _align_by_position(len(frame), path, competition, is_train=is_train)
         return _select_prediction_columns(path, frame.iloc[rows], competition)

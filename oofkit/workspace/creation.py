@@ -143,7 +143,7 @@ def _validate_same_competition(
         if path.name != settings.train and not path.name.lower().startswith("train."):
             continue
         present, new = (
-            competition.readers.TableFile(file, encoding=settings.encoding).columns
+            competition.open_table(file, settings).columns
             for file in (paths.data_directory / settings.train, path)
         )
         shared = {name for name in present if competition.readers.resolve_column_name(name, new)}

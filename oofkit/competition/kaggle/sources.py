@@ -8,10 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from oofkit.competition import kaggle
-from oofkit.competition.files import find_competition_files
+from oofkit.competition.files import find_competition_files, open_table
 from oofkit.competition.ingestion import ingest_files
-from oofkit.competition.readers import TABLE_SUFFIXES, TableFile, resolve_column_name
-from oofkit.competition.settings import read_settings, write_settings
+from oofkit.competition.readers import TABLE_SUFFIXES, resolve_column_name
+from oofkit.competition.settings import Settings, read_settings, write_settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.hashing import digest_file
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
@@ -44,7 +44,9 @@ def download_original(paths: WorkspacePaths) -> None:
         dataset_paths = WorkspacePaths(Path(directory))
         ingest_files(dataset.download_archive(Path(directory)), dataset_paths)
         tables = {path.name: path for path in sorted(dataset_paths.data_directory.iterdir())}
-        filename = match["file"] or _choose_table(tables.values(), train_columns, dataset.reference)
+        filename = match["file"] or _choose_table(
+            tables.values(), train_columns, dataset.reference, settings
+        )
         if filename not in tables:
             raise make_unknown_name_error(f"file in {dataset.reference}", filename, tables)
         # The dataset's own name could be mistaken for the competition's train or test file.
@@ -88,10 +90,12 @@ def _match_reference(text: str, patterns: Iterable[str], directory: Path) -> re.
     return None if match and (directory / text.partition("/")[0]).exists() else match
 
 
-def _choose_table(paths: Iterable[Path], train_columns: list[str], reference: str) -> str:
+def _choose_table(
+    paths: Iterable[Path], train_columns: list[str], reference: str, settings: Settings
+) -> str:
     """Return the name of the table that has the most columns of train."""
     shared_counts = {
-        path.name: _count_shared_columns(path, train_columns)
+        path.name: _count_shared_columns(path, train_columns, settings)
         for path in paths
         if path.suffix.lower() != ".txt"
     }
@@ -110,9 +114,9 @@ def _choose_table(paths: Iterable[Path], train_columns: list[str], reference: st
     return names[0]
 
 
-def _count_shared_columns(path: Path, train_columns: list[str]) -> int:
+def _count_shared_columns(path: Path, train_columns: list[str], settings: Settings) -> int:
     try:
-        columns = TableFile(path).columns
+        columns = open_table(path, settings).columns
     except OofkitError as error:
         logger.info("Skipped %s: %s", path.name, error)
         return 0

@@ -1,4 +1,6 @@
 from . import parsers as parsers
+from .archives import select_files as select_files
+from .archives import strip_compression as strip_compression
 from .column_types import ColumnType as ColumnType
 from .id_matching import match_ids as match_ids
 from .limits import MAX_FILE_BYTES as MAX_FILE_BYTES
@@ -17,4 +19,5 @@ from .source_table import split_words as split_words
 from .table_file import UNNAMED_COLUMN as UNNAMED_COLUMN
 from .table_file import FrameTable as FrameTable
 from .table_file import TableFile as TableFile
+from .typed_frame import MARKER_COLUMN_SUFFIX as MARKER_COLUMN_SUFFIX
 from .typed_frame import build_typed_frame as build_typed_frame

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from oofkit.competition.readers import dates, parsers
 from oofkit.competition.readers.cells import ColumnCells
+from oofkit.competition.readers.table_file import TableFile
 from oofkit.competition.readers.units import get_factors
 from oofkit.errors import format_list
 
@@ -90,7 +91,9 @@ class NumberType(ColumnType):
     decimal : {".", ","} or None
         Decimal separator that the column's unambiguous values show.
     separators : str
-        The separators that occur in the files that show it.
+        The separators that occur in the file that shows it.
+    delimiter : str or None
+        That file's delimiter. A file with another one comes from another program.
     factor_by_unit : dict
         Factor from each accepted unit to the column's unit.
     """
@@ -99,6 +102,7 @@ class NumberType(ColumnType):
 
     decimal: str | None = None
     separators: str = ""
+    delimiter: str | None = None
     factor_by_unit: dict[str, float] = field(default_factory=lambda: {"": 1.0})
 
     @override
@@ -117,9 +121,10 @@ class NumberType(ColumnType):
 
     @override
     def accepts_native(self, cells: ColumnCells) -> bool:
-        if pa.types.is_floating(cells.column.type) and self.decimal == ",":
-            # Without evidence in the file, the parser read the `.` of `1.234` as a decimal point.
-            return cells.file.has_known_decimal or cells.is_empty
+        if pa.types.is_floating(cells.column.type) and cells.file.delimiter:
+            # The parser took the file's separator for a decimal one, which the column may refute.
+            separator = cells.file.decimal or "."
+            return cells.is_empty or self._get_decimal(cells.file, separator) in (None, separator)
         return cells.is_empty or is_numeric(cells.column.type)
 
     @override
@@ -141,11 +146,15 @@ class NumberType(ColumnType):
         if decimal := infer_decimal(cells, MIN_DECIMAL_EVIDENCE_FRACTION):
             return decimal
         separator = "," if "," in ambiguous_values[0].as_py() else "."
-        if separator in self.separators and not cells.file.has_declared_decimal:
+        return self._get_decimal(cells.file, separator) or infer_decimal(cells, 0)
+
+    def _get_decimal(self, file: TableFile, separator: str) -> str | None:
+        """Return the decimal separator of a file whose numbers with `separator` show none."""
+        if separator == "." and file.delimiter not in (None, self.delimiter):
+            return file.decimal or ("." if self.decimal else None)
+        if separator in self.separators and not file.has_declared_decimal:
             return self.decimal
-        if cells.file.has_known_decimal:
-            return cells.file.decimal
-        return self.decimal or cells.file.decimal or infer_decimal(cells, 0)
+        return file.decimal or self.decimal
 
 
 @dataclass(frozen=True)
@@ -237,6 +246,43 @@ class StringType(ColumnType):
         if cells.column.type == pa.null():
             return cells.column.cast(pa.string()), []
         return cells.expand_to_rows(self.parse_values(cells)), []
+
+
+@dataclass(frozen=True)
+class MarkedType(ColumnType):
+    """A type whose missing values have several spellings, which may differ in meaning.
+
+    Attributes
+    ----------
+    value_type : ColumnType
+        The type of the cells that are not missing.
+    markers : tuple of str
+        The lower-case spellings, such as `none`, that a second column keeps.
+    """
+
+    value_type: ColumnType
+    markers: tuple[str, ...]
+
+    @override
+    def parse_values(self, cells: ColumnCells) -> pa.Array:
+        return self.value_type.parse_values(cells)
+
+    @override
+    def accepts_native(self, cells: ColumnCells) -> bool:
+        return False
+
+    @override
+    def convert_cells(self, cells: ColumnCells) -> Conversion:
+        return self.value_type.convert_cells(cells)
+
+    def extract_markers(self, cells: ColumnCells) -> pa.ChunkedArray:
+        """Return each cell's marker, or null for a value or an empty cell."""
+        if cells.is_empty:
+            return cells.column.cast(pa.string())
+        markers = pa.array(self.markers)
+        return cells.expand_to_rows(
+            markers.take(pc.index_in(pc.utf8_lower(cells.strings), markers))
+        )
 
 
 def infer_decimal(cells: ColumnCells, min_fraction: float) -> str | None:

@@ -6,13 +6,16 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import zip_longest
+from itertools import product, zip_longest
 
 from oofkit.competition.readers.csv_annotations import Content, Row, find_footer, is_caption
-from oofkit.competition.readers.parsers import MISSING_VALUE_MARKERS
+from oofkit.competition.readers.limits import validate_size
+from oofkit.competition.readers.parsers import CSV_NULL_VALUES, MISSING_VALUE_MARKERS, NAN_SPELLINGS
 from oofkit.errors import OofkitError
 
 HEAD_BYTES = 1 << 20
+# Holds the header and one row of a table with far more columns than the limit.
+MAX_HEAD_BYTES = 1 << 26
 HEAD_ROWS = 120
 MAX_FOOTER_ROWS = 4
 MIN_NUMERIC_CELLS = 4
@@ -22,7 +25,11 @@ MAX_NARROW_COLUMNS = 3
 MIN_SPACE_DELIMITED_COLUMNS = 3
 MAX_QUOTED_CHARACTERS = 60
 NUMBER_PATTERN = re.compile(r"[+-]?\d[\d., ]*(e[+-]?\d+)?", re.IGNORECASE)
+# Measurements show their decimal separator in many rows. Short lists such as `1,2` rarely do.
+MIN_DECIMAL_ROW_FRACTION = 0.2
 
+_TWO_LINES_PATTERN = re.compile(rb"(?:[^\r\n]*+[\r\n]*+){2}")
+_LIST_PATTERN = re.compile(r"\d+(,\d+)+,(\d\d?|\d{4,})")
 # Three digits after a separator could be thousands, so they are no evidence.
 _FRACTION_TEMPLATE = r"-?(\d[\d{0} ]*{1}(\d{{1,2}}|\d{{4,}})|0{1}\d+|\d+({0}\d{{3}})+{1}\d+)"
 _FRACTION_PATTERN_BY_DECIMAL = {
@@ -44,7 +51,11 @@ class CsvLayout:
     first_line_number : int
         Line number of the first data row.
     decimal : {".", ","} or None
-        Decimal separator, if the first rows show one.
+        Decimal separator, if the delimiter or the first rows establish one.
+    likely_decimal : {".", ","}
+        The separator with which to parse. Numbers that it does not fit stay text.
+    null_value : str
+        The usual spelling of a missing number in the first rows.
     numeric_indices : list of int
         Columns that hold numbers in the first rows.
     notes : list of str
@@ -59,6 +70,8 @@ class CsvLayout:
     stop: int
     first_line_number: int
     decimal: str | None
+    likely_decimal: str
+    null_value: str
     numeric_indices: list[int]
     notes: list[str]
     is_padded: bool
@@ -81,14 +94,15 @@ class _Head:
 
 def detect_layout(content: Content, filename: str) -> CsvLayout:
     """Return the layout of UTF-8 `content`, from its first and last rows."""
-    text = codecs.getincrementaldecoder("utf-8")().decode(content[:HEAD_BYTES])
+    # One line can be longer than `HEAD_BYTES`.
+    match = _TWO_LINES_PATTERN.match(content, HEAD_BYTES, MAX_HEAD_BYTES)
+    text = codecs.getincrementaldecoder("utf-8")().decode(content[: match and match.end()])
     lines = io.StringIO(text, newline="").readlines()
-    if len(content) > HEAD_BYTES:
-        lines.pop()
     head = _choose_delimiter(lines)
     if not any(map(any, head.rows)):
         raise OofkitError(f"{filename} is empty. Save or download it again.")
     header_index = _find_header_index(head.rows)
+    validate_size(filename, column_count=len(head.rows[header_index]))
     body = head.rows[header_index + 1 :]
     header = _align_header(head.rows[header_index], body, lines[head.end_lines[header_index] :])
     numeric_indices = _find_numeric_indices(body[1:])
@@ -112,14 +126,16 @@ def detect_layout(content: Content, filename: str) -> CsvLayout:
         for index, name in enumerate(header)
         if index and not name and any(any(row[index : index + 1]) for row in body)
     ]
-    decimal = _detect_decimal(body)
+    data_rows = head.rows[header_index + 1 :]
+    columns = _count_number_cells([row for row in data_rows if row not in footer_rows])
     return CsvLayout(
         head.delimiter,
         header,
         start,
         stop,
         line_count + 1,
-        decimal,
+        *_detect_decimal(columns, head.delimiter),
+        _detect_null_value(columns),
         numeric_indices,
         notes,
         is_padded=f"{head.delimiter} " in lines[line_count - 1],
@@ -245,10 +261,37 @@ def _find_numeric_indices(rows: list[Row]) -> list[int]:
     return numeric_indices
 
 
-def _detect_decimal(rows: list[Row]) -> str | None:
-    cells = {cell for row in rows for cell in row}
-    counts = {
-        decimal: sum(1 for cell in cells if decimal in cell and pattern.fullmatch(cell))
-        for decimal, pattern in _FRACTION_PATTERN_BY_DECIMAL.items()
-    }
-    return max(counts, key=counts.__getitem__) if any(counts.values()) else None
+def _count_number_cells(rows: list[Row]) -> list[Counter[str]]:
+    """Return the cell counts of each column in which most values are numbers, if it has any."""
+    columns = []
+    for cells in map(Counter, zip_longest(*rows, fillvalue="")):
+        values = [cell for cell in cells if cell.lower() not in MISSING_VALUE_MARKERS]
+        if 2 * sum(not NUMBER_PATTERN.fullmatch(cell) for cell in values) <= len(values):
+            columns.append(cells)
+    return columns
+
+
+def _detect_decimal(columns: list[Counter[str]], delimiter: str) -> tuple[str | None, str]:
+    """Return the decimal separator that the file establishes, or None, and the likely one."""
+    if delimiter == ",":
+        return ".", "."
+    counts = Counter[str]()
+    established = set()
+    for cells, (decimal, pattern) in product(columns, _FRACTION_PATTERN_BY_DECIMAL.items()):
+        if any(map(_LIST_PATTERN.fullmatch, cells)):
+            continue
+        fractions = [cell for cell in cells if decimal in cell and pattern.fullmatch(cell)]
+        # A semicolon suggests decimal commas. With another delimiter, the values must also vary.
+        count = sum(map(cells.__getitem__, fractions)) if delimiter == ";" else len(fractions)
+        if count >= (1 if decimal == "." else MIN_DECIMAL_ROW_FRACTION * cells.total()):
+            established.add(decimal)
+        if decimal in established or delimiter == ";":
+            counts[decimal] += len(fractions)
+    likely_decimal = "," if counts[","] > counts["."] else "."
+    return likely_decimal if likely_decimal in established else None, likely_decimal
+
+
+def _detect_null_value(columns: list[Counter[str]]) -> str:
+    counts = {value: sum(cells[value] for cells in columns) for value in CSV_NULL_VALUES}
+    value = max(counts, key=counts.__getitem__)
+    return "" if any(map(counts.get, NAN_SPELLINGS)) else value

@@ -3,28 +3,38 @@
 import csv
 import io
 import math
+import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from oofkit.competition.readers.csv_annotations import Row
+from oofkit.competition.readers.csv_annotations import Content, Row
 from oofkit.competition.readers.csv_layout import (
     NUMBER_PATTERN,
     CsvLayout,
     read_record,
     split_literally,
 )
-from oofkit.competition.readers.parsers import CSV_NULL_VALUES, MISSING_VALUE_MARKERS
+from oofkit.competition.readers.parsers import (
+    CSV_NULL_VALUES,
+    MISSING_VALUE_MARKERS,
+    NAN_SPELLINGS,
+    match_pattern,
+)
 from oofkit.errors import OofkitError, format_list
 
 MIN_OVERFLOWING_INTEGER = 2**63
 INEXACT_SAMPLE_ROWS = 10_000
 MIN_BLOCK_BYTES = 1 << 20
 BLOCK_BYTES_PER_COLUMN = 1 << 12
+# Arrow takes the block size as a 32-bit integer.
+MAX_BLOCK_BYTES = 1 << 30
+# The first cells tell words from numbers, which spares most text columns a second parse.
+MAX_INSPECTED_CELLS = 100
 # Without numeric columns to check, a few lines of a real value can resemble rows by chance.
 MIN_UNCHECKED_LINES = 4
 
@@ -37,7 +47,9 @@ class CsvRowParser:
     layout: CsvLayout
     field_names: Sequence[str]
     decimal: str
+    has_hexadecimals: bool
     notes: list[str] = field(default_factory=list)
+    mixed_missing_columns: list[str] = field(default_factory=list)
 
     def parse_rows(
         self, rows: pa.Buffer, string_columns: Collection[str], *, has_quotes: bool
@@ -55,29 +67,59 @@ class CsvRowParser:
             table = self._parse_buffer(rows, string_columns, has_quotes=True)
         if any(map(pa.types.is_binary, table.schema.types)):
             raise UnicodeError
-        if inexact_names := [name for name in table.column_names if _is_inexact(table[name])]:
-            table = self._parse_buffer(rows, [*string_columns, *inexact_names], has_quotes=True)
+        columns = dict(zip(table.column_names, table.columns, strict=True))
+        reparse = partial(self._parse_buffer, rows, has_quotes=has_quotes or not is_regular)
+        if names := [n for n in columns if n not in string_columns and _may_be_typed(columns[n])]:
+            retyped = reparse((), names=names, null_values=CSV_NULL_VALUES)
+            self.mixed_missing_columns = [n for n in names if retyped[n].type != pa.string()]
+            columns |= {name: retyped[name] for name in self.mixed_missing_columns}
+        if names := [
+            name
+            for name, column in columns.items()
+            if _is_inexact(column) or (self.has_hexadecimals and column.type == pa.int64())
+        ]:
+            strings = reparse(names, names=names)
+            columns |= {
+                name: strings[name]
+                for name in names
+                if _is_inexact(columns[name]) or match_pattern(strings[name], "0[xX]").any()
+            }
+        table = pa.table(columns)
         self._validate_single_header(table)
         return table
 
     def _parse_buffer(
-        self, rows: pa.Buffer, string_columns: Collection[str], *, has_quotes: bool
+        self,
+        rows: pa.Buffer,
+        string_columns: Collection[str],
+        *,
+        has_quotes: bool,
+        names: Sequence[str] = (),
+        null_values: Sequence[str] = (),
     ) -> pa.Table:
-        names = [name or f"\0{index}" for index, name in enumerate(self.field_names)]
-        block_bytes = max(MIN_BLOCK_BYTES, BLOCK_BYTES_PER_COLUMN * len(names))
-        return pyarrow.csv.read_csv(
-            rows,
-            pyarrow.csv.ReadOptions(column_names=names, block_size=block_bytes),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.layout.delimiter, newlines_in_values=has_quotes
-            ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(string_columns, pa.string()),
-                null_values=list(CSV_NULL_VALUES),
-                decimal_point=self.decimal,
-                include_columns=list(filter(None, self.field_names)),
-            ),
-        )
+        """Parse the columns `names`, or all. By default, other markers than the usual are text."""
+        all_names = [name or f"\0{index}" for index, name in enumerate(self.field_names)]
+        block_bytes = max(MIN_BLOCK_BYTES, BLOCK_BYTES_PER_COLUMN * len(all_names))
+        while True:
+            try:
+                return pyarrow.csv.read_csv(
+                    rows,
+                    pyarrow.csv.ReadOptions(column_names=all_names, block_size=block_bytes),
+                    pyarrow.csv.ParseOptions(
+                        delimiter=self.layout.delimiter, newlines_in_values=has_quotes
+                    ),
+                    pyarrow.csv.ConvertOptions(
+                        column_types=dict.fromkeys(string_columns, pa.string()),
+                        null_values=null_values or [self.layout.null_value, *NAN_SPELLINGS],
+                        decimal_point=self.decimal,
+                        include_columns=list(filter(None, names or self.field_names)),
+                    ),
+                )
+            except pa.ArrowInvalid as error:
+                # A row cannot span more than two blocks.
+                if "straddl" not in str(error) or block_bytes == MAX_BLOCK_BYTES:
+                    raise
+                block_bytes = min(8 * block_bytes, MAX_BLOCK_BYTES)
 
     def _may_hide_rows(self, table: pa.Table) -> bool:
         """Return whether a multi-line value has enough delimiters to contain another row."""
@@ -176,6 +218,26 @@ class CsvRowParser:
             if column.type != pa.string() or not pc.any(pc.equal(column, name)).as_py():
                 return
         raise OofkitError(f"{self.filename} repeats its header among the rows. Delete that line.")
+
+
+def contains_hexadecimals(content: Content, start: int) -> bool:
+    """Return whether a cell after `start` may begin with 0x, which Arrow reads as an integer."""
+    for letter in (b"x", b"X"):
+        # A search for one byte is many times faster than the pattern, and settles numeric files.
+        offset = content.find(letter, start)
+        if offset >= 0 and re.compile(rb"%b(?<=\W0.)" % letter).search(content, offset):
+            return True
+    return False
+
+
+def _may_be_typed(column: pa.ChunkedArray) -> bool:
+    """Return whether a column may be text only because of its missing-value markers."""
+    if column.type != pa.string():
+        return False
+    values = set(column[:MAX_INSPECTED_CELLS].to_pylist()).difference(CSV_NULL_VALUES)
+    return all(re.match(r"(?i)[\d\s.,+-]|true|false|inf", value) for value in values) and bool(
+        pc.any(pc.is_in(column, pa.array(CSV_NULL_VALUES))).as_py()
+    )
 
 
 def _has_empty_rows(table: pa.Table) -> bool:

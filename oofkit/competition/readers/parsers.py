@@ -10,6 +10,8 @@ import pyarrow.compute as pc
 from oofkit.errors import OofkitError
 
 CSV_NULL_VALUES = ("", "NA", "N/A", "n/a", "NaN", "nan", "NULL", "null", "None", "#N/A", "?", "-")
+# How a program prints a float that is missing. It means what an empty cell does.
+NAN_SPELLINGS = ("NaN", "nan")
 MISSING_VALUE_MARKERS = frozenset(
     {*map(str.lower, CSV_NULL_VALUES), ".", "--", "\u2013", "\u2014", "n.a.", "nat", "<na>"}
     | {"missing", "\\n", "#div/0!", "#value!", "#ref!", "#num!"}

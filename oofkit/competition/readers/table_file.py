@@ -2,6 +2,7 @@
 
 import copy
 import csv
+import io
 import mmap
 import zipfile
 from collections import Counter
@@ -12,9 +13,10 @@ from typing import TYPE_CHECKING, Self, override
 
 import pyarrow as pa
 
+from oofkit.competition.readers.archives import COMPRESSED_SUFFIXES, read_compressed_table
 from oofkit.competition.readers.csv_annotations import Content
 from oofkit.competition.readers.csv_layout import HEAD_BYTES, CsvLayout, detect_layout
-from oofkit.competition.readers.csv_rows import CsvRowParser
+from oofkit.competition.readers.csv_rows import CsvRowParser, contains_hexadecimals
 from oofkit.competition.readers.limits import PARQUET_SUFFIXES, validate_size
 from oofkit.competition.readers.typed_formats import (
     convert_workbook,
@@ -27,11 +29,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 UNNAMED_COLUMN = "Unnamed: 0"
+UNREADABLE_CELL = "unreadable"
 MAX_FIELD_CHARACTERS = 2**30
 MAX_REASON_CHARACTERS = 150
 # An interrupted write or download leaves a block of zeros in place of rows.
 ZERO_BLOCK = bytes(64)
 
+# Binary formats that would otherwise be refused as text in an unknown encoding.
+_UNSUPPORTED_SUFFIXES = (".xls", ".ods", ".feather", ".arrow", ".pkl", ".npy", ".h5", ".db", ".zst")
 _INDEX_HEADERS = ("", UNNAMED_COLUMN, "__index_level_0__")
 
 
@@ -41,7 +46,7 @@ class TableFile:
     Parameters
     ----------
     path : Path
-        A file with one of `TABLE_SUFFIXES`.
+        A file with one of `TABLE_SUFFIXES`, which may be compressed or alone in an archive.
     decimal : {".", ","}, optional
         Decimal separator. By default, the first rows decide.
     encoding : str, optional
@@ -54,7 +59,11 @@ class TableFile:
     unnamed_header : str or None
         Header text of a saved index or of R row names, or None if the file has neither.
     decimal : {".", ","} or None
-        None if neither the values nor the delimiter imply one.
+        Decides numbers such as `1,234` where their own column does not. None if it is unknown.
+    delimiter : str or None
+        None unless the file is delimited text.
+    mixed_missing_columns : set of str
+        The columns in which `read` found null under another spelling than the file's usual one.
     notes : list of str
         Descriptions of what was skipped or repaired.
     """
@@ -66,12 +75,21 @@ class TableFile:
         self._encoding = encoding
         self._layout: CsvLayout | None = None
         self._converted_content: bytes | None = None
+        self.delimiter: str | None = None
+        suffix = path.suffix.lower()
+        if suffix in _UNSUPPORTED_SUFFIXES:
+            raise OofkitError(
+                f"{self.name} must be a CSV, TSV, Parquet or xlsx file; got {suffix}. Convert it."
+            )
         with self._translate_errors():
             validate_size(self.name, byte_count=path.stat().st_size)
-            if path.suffix.lower() in PARQUET_SUFFIXES:
-                header = read_parquet(path, has_rows=False).column_names
+            if suffix in COMPRESSED_SUFFIXES:
+                self._converted_content, suffix = read_compressed_table(path)
+            if suffix in PARQUET_SUFFIXES:
+                header = self._read_typed_table(has_rows=False).column_names
             else:
-                self._layout = self._detect_layout()
+                self._layout = self._detect_layout(is_workbook=suffix == ".xlsx")
+                self.delimiter = None if suffix == ".xlsx" else self._layout.delimiter
                 self.notes += self._layout.notes
                 header = self._layout.header
         self._set_header(header, decimal)
@@ -116,16 +134,19 @@ class TableFile:
             )
         self.has_declared_decimal = decimal is not None
         self.decimal = decimal or (self._layout.decimal if self._layout else ".")
-        self.has_known_decimal = self.decimal is not None or self.path.suffix.lower() == ".xlsx"
-        if self.decimal is None and self._layout and self._layout.delimiter == ",":
-            self.decimal = "."
+        self.mixed_missing_columns: set[str] = set()
 
-    def _detect_layout(self) -> CsvLayout:
-        if self.path.suffix.lower() == ".xlsx":
-            self._converted_content, self.notes = convert_workbook(self.path)
+    def _read_bytes(self) -> bytes:
+        content = self._converted_content
+        return self.path.read_bytes() if content is None else content
+
+    def _detect_layout(self, *, is_workbook: bool) -> CsvLayout:
+        if is_workbook:
+            workbook = io.BytesIO(self._read_bytes())
+            self._converted_content, self.notes = convert_workbook(workbook, self.name)
         elif self._encoding:
             try:
-                self._converted_content = self.path.read_bytes().decode(self._encoding).encode()
+                self._converted_content = self._read_bytes().decode(self._encoding).encode()
             except LookupError:
                 raise OofkitError(
                     f'encoding must name a Python codec, such as "cp1252"; got {self._encoding!r}.'
@@ -162,16 +183,24 @@ class TableFile:
     def _read_rows(self, string_columns: Collection[str]) -> pa.Table:
         if self._layout:
             return self._read_csv(self._layout, string_columns)
-        columns = zip(self._field_names, self._read_typed_table().columns, strict=True)
-        return pa.table(
-            {
-                name: normalize_column(
-                    column, f"Column {name} of {self.name}", as_string=name in string_columns
+        columns = {}
+        for name, column in zip(self._field_names, self._read_typed_table().columns, strict=True):
+            try:
+                columns[name] = normalize_column(column, as_string=name in string_columns)
+            except pa.ArrowInvalid, pa.ArrowNotImplementedError:
+                problem = (
+                    f"Column {name} of {self.name} has the type {column.type}, which is neither "
+                    "a number, a date nor text"
                 )
-                for name, column in columns
-                if name
-            }
-        )
+                if name in string_columns:
+                    raise OofkitError(f"{problem}. Save it as one of those.") from None
+                # A constant keeps the name valid in settings such as `drop`, and affects no model.
+                columns[name] = pa.repeat(UNREADABLE_CELL, len(column))
+                self._add_notes([f"{problem}, so its values are not used."] if name else [])
+        return pa.table(columns)
+
+    def _add_notes(self, notes: list[str]) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _read_csv(self, layout: CsvLayout, string_columns: Collection[str]) -> pa.Table:
         byte_count = layout.stop - layout.start
@@ -180,8 +209,11 @@ class TableFile:
         with self._open_content() as content:
             head = content[layout.start : layout.start + HEAD_BYTES]
             has_quotes = content.find(b'"', layout.start) >= 0
+            has_hexadecimals = contains_hexadecimals(content, layout.start)
         validate_size(self.name, row_count=byte_count * head.count(b"\n") // len(head))
-        parser = CsvRowParser(self.name, layout, self._field_names, self.decimal or ".")
+        # The numeric cells of a workbook have decimal points, whatever `decimal` declares.
+        decimal = (self.decimal or layout.likely_decimal) if self.delimiter else "."
+        parser = CsvRowParser(self.name, layout, self._field_names, decimal, has_hexadecimals)
         with (
             pa.memory_map(str(self.path))
             if self._converted_content is None
@@ -189,11 +221,14 @@ class TableFile:
         ) as stream:
             rows = stream.read_buffer().slice(layout.start, byte_count)
             table = parser.parse_rows(rows, string_columns, has_quotes=has_quotes)
-        self.notes += [note for note in parser.notes if note not in self.notes]
+        self._add_notes(parser.notes)
+        self.mixed_missing_columns.update(parser.mixed_missing_columns)
         return table
 
-    def _read_typed_table(self) -> pa.Table:
-        return read_parquet(self.path, has_rows=True)
+    def _read_typed_table(self, *, has_rows: bool = True) -> pa.Table:
+        content = self._converted_content
+        source = self.path if content is None else pa.BufferReader(content)
+        return read_parquet(source, self.name, has_rows=has_rows)
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -208,6 +243,10 @@ class TableFile:
                 f"{self.name} is not {self._encoding or 'UTF-8'} text. Save it as CSV UTF-8, or "
                 'set its encoding, such as encoding = "cp1252", in competition.toml.'
             ) from None
+        except PermissionError:
+            raise OofkitError(f"Cannot read {self.path}. Check its permissions.") from None
+        except MemoryError:  # Arrow's is also an `ArrowException`, and is no fault of the file.
+            raise
         except (pa.ArrowException, OSError, zipfile.BadZipFile, CalamineError, csv.Error) as error:
             reason = str(error).partition("\n")[0][:MAX_REASON_CHARACTERS]
             raise OofkitError(
@@ -226,14 +265,17 @@ class FrameTable(TableFile):
         self.notes = []
         self._encoding = None
         self._layout = None
+        self.delimiter = None
         index_names = [level for level in frame.index.names if level not in (None, *frame.columns)]
         self._frame = frame.reset_index(index_names) if index_names else frame
         self._set_header(list(map(str, self._frame.columns)), None)
 
     @override
-    def _read_typed_table(self) -> pa.Table:
+    def _read_typed_table(self, *, has_rows: bool = True) -> pa.Table:
         arrays = []
         for _, series in self._frame.items():
+            if series.dtype.name.startswith("period"):
+                series = series.dt.start_time
             try:
                 arrays.append(pa.array(series, from_pandas=True))
             except pa.ArrowException, OverflowError:  # An object column mixes types.

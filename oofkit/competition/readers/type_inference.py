@@ -36,7 +36,8 @@ MAX_INVALID_FRACTION_COMPACT_DATES = 0.05
 _NUMBER_START_PATTERN = rf"^{parsers.CURRENCY_PATTERN}?[^a-z0-9]*(\d|inf(inity)?$)"
 _BOOLEAN_WORDS = "^(true|false|yes|no|y|n|t|f|on|off)$"
 # An integer that uint64 cannot hold is an identifier, which a float would merge with others.
-_LONG_INTEGER_PATTERN = r"^(\d{21,}|[2-9]\d{19})$"
+# So is a hexadecimal code.
+_IDENTIFIER_PATTERN = r"^(\d{21,}|[2-9]\d{19}|0x[\da-f]+)$"
 _UNKNOWN_PATTERN = r"^(unk|unknown|undefined|unspecified|not [a-z ]+|tbd|nil|error|#[a-z]+[!?]?)$"
 _CODE_PATTERN = r"^[a-z]+[_-]?\d[\w.-]*$|^\d+[a-z][a-z\d]*$"
 
@@ -48,9 +49,11 @@ def infer_native_type(columns: Sequence[ColumnCells]) -> ColumnType | None:
     if all(map(is_numeric, data_types)):
         if any(map(_may_hold_compact_dates, columns)):
             return None
-        comma_types = [cells.column.type for cells in columns if cells.file.decimal == ","]
-        has_fractions = any(map(pa.types.is_floating, comma_types))
-        return NumberType("," if comma_types else None, "," if has_fractions else "")
+        comma_columns = [cells for cells in columns if cells.file.decimal == ","]
+        if not comma_columns:
+            return NumberType()
+        has_fractions = any(pa.types.is_floating(cells.column.type) for cells in comma_columns)
+        return NumberType(",", "," if has_fractions else "", comma_columns[0].file.delimiter)
     if data_types == {pa.bool_()}:
         return BooleanType()
     return DateType() if all(map(is_date, data_types)) else None
@@ -86,6 +89,18 @@ def infer_string_type(columns: Sequence[ColumnCells]) -> StringType:
     if cells := next((cells for cells in columns if not cells.is_present.all()), None):
         replacements |= _map_missing_markers(cells, string_type)
     return StringType(levels, replacements)
+
+
+def infer_markers(train: ColumnCells, converted: pa.ChunkedArray) -> tuple[str, ...]:
+    """Return the spellings of the cells that became null, if several recur, but the empty one."""
+    if train.column.type != pa.string() or not converted.null_count:
+        return ()
+    cells = ColumnCells(train.name, train.file, train.column.filter(converted.is_null()))
+    counts = Counter[str]()
+    for text, count in zip(cells.strings.to_pylist(), cells.counts.tolist(), strict=True):
+        counts["" if text in (None, *parsers.NAN_SPELLINGS) else text.lower()] += count
+    spellings = [text for text, count in counts.most_common() if count > MAX_STRAY_CELLS]
+    return tuple(filter(None, spellings[:MAX_CATEGORY_LEVELS])) if len(spellings) > 1 else ()
 
 
 def _map_missing_markers(cells: ColumnCells, string_type: StringType) -> dict[str, str | None]:
@@ -179,7 +194,7 @@ def _infer_date_type(columns: Sequence[ColumnCells], date_order: str | None) -> 
 def _infer_number_type(columns: Sequence[ColumnCells]) -> NumberType | None:
     if not _is_frequent(parsers.match_pattern(columns[0].sample, _NUMBER_START_PATTERN)):
         return None
-    if any(_is_frequent(parsers.match_pattern(c.sample, _LONG_INTEGER_PATTERN)) for c in columns):
+    if any(_is_frequent(parsers.match_pattern(c.sample, _IDENTIFIER_PATTERN)) for c in columns):
         return None
     factor_by_unit = choose_unit_factors(sum(map(_count_units, columns), Counter()))
     masks = [
@@ -191,18 +206,20 @@ def _infer_number_type(columns: Sequence[ColumnCells]) -> NumberType | None:
     return NumberType(*_infer_number_format(columns), factor_by_unit)
 
 
-def _infer_number_format(columns: Sequence[ColumnCells]) -> tuple[str | None, str]:
-    """Return the column's decimal separator, and the separators whose role that decides."""
+def _infer_number_format(columns: Sequence[ColumnCells]) -> tuple[str | None, str, str | None]:
+    """Return the `decimal`, `separators` and `delimiter` of a `NumberType`."""
     for cells in columns:
         if decimal := infer_decimal(cells, MIN_DECIMAL_EVIDENCE_FRACTION):
-            return decimal, cells.quantities[0].separators
-    known_columns = [cells for cells in columns if cells.file.has_known_decimal]
+            return decimal, cells.quantities[0].separators, cells.file.delimiter
+    known_columns = [cells for cells in columns if cells.file.decimal]
     # No value shows a fraction, so one file in which `1,234` is an integer decides for all.
     for cells in known_columns:
         separators = cells.quantities[0].separators
         if separators and str(cells.file.decimal) not in separators:
-            return cells.file.decimal, separators
-    return next((cells.file.decimal for cells in known_columns), None), ""
+            return cells.file.decimal, separators, cells.file.delimiter
+    for cells in known_columns:
+        return cells.file.decimal, "", cells.file.delimiter
+    return None, "", None
 
 
 def _count_units(cells: ColumnCells) -> Counter[str]:

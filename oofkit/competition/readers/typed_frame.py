@@ -13,16 +13,23 @@ from oofkit.competition.readers.cells import ColumnCells
 from oofkit.competition.readers.column_types import (
     ColumnType,
     DateType,
+    MarkedType,
     NumberType,
     StringType,
     is_date,
     is_numeric,
 )
 from oofkit.competition.readers.source_table import SourceTable
-from oofkit.competition.readers.type_inference import infer_column_type, infer_native_type
+from oofkit.competition.readers.type_inference import (
+    infer_column_type,
+    infer_markers,
+    infer_native_type,
+)
+from oofkit.errors import format_list
 
 MAX_EXACT_FLOAT_INTEGER = 2**53
 MAX_INT64 = 2**63 - 1
+MARKER_COLUMN_SUFFIX = " (missing as)"
 
 
 @dataclass(frozen=True)
@@ -45,7 +52,7 @@ def build_typed_frame(
     Parameters
     ----------
     source_tables : sequence of SourceTable
-        The files' rows, with the training file first.
+        The files' rows: those of train, of test, and then of any others.
     columns : sequence of str
         Shared column names. A column that a file lacks has missing values in its rows.
     date_order : {"day-first", "month-first"}, optional
@@ -56,38 +63,75 @@ def build_typed_frame(
     Returns
     -------
     TypedFrame
-        Its frame has shape (total rows, len(columns)).
+        Its frame has `columns`, and then one more for each of those that has a `MarkedType`.
     """
     fixed_types = column_types or {}
-    cells_by_name = {
+    native_cells = {
         name: [ColumnCells(name, source.file, source.get_column(name)) for source in source_tables]
         for name in columns
     }
     known_types = {
-        name: fixed_types.get(name) or infer_native_type(cells_by_name[name]) for name in columns
+        name: fixed_types.get(name) or infer_native_type(native_cells[name]) for name in columns
     }
+    train = source_tables[0]
+    text_cells = {name: list(cells) for name, cells in native_cells.items()}
     for index, source in enumerate(source_tables):
-        names = [n for n in columns if _requires_text(cells_by_name[n], index, known_types[n])]
+        names = [
+            name
+            for name in columns
+            if _requires_text(native_cells[name], index, known_types[name])
+            or train.column_names[name] in train.file.mixed_missing_columns
+        ]
         for name, column in _read_strings(source, names).items():
-            cells_by_name[name][index] = ColumnCells(name, source.file, column)
+            text_cells[name][index] = ColumnCells(name, source.file, column)
+    marker_columns = {}
 
     def convert_column(name: str) -> tuple[ColumnType, pa.ChunkedArray, list[str]]:
-        all_cells = cells_by_name.pop(name)
-        present_cells = [cells for cells in all_cells if cells.column.type != pa.null()]
-        column_type = known_types[name] or infer_column_type(present_cells, date_order)
-        conversions = [column_type.convert_cells(cells) for cells in all_cells]
+        all_cells = text_cells.pop(name)
+        column_type = known_types[name] or _infer_type(all_cells, date_order)
+        conversions = [
+            column_type.convert_cells(native if column_type.accepts_native(native) else cells)
+            for native, cells in zip(native_cells.pop(name), all_cells, strict=True)
+        ]
         column = concatenate_columns([converted for converted, _ in conversions])
         notes = [note for _, file_notes in conversions for note in file_notes]
         if known_types[name] is None:
-            notes += _describe_inference(column_type, present_cells, column)
+            notes += _describe_inference(column_type, _drop_absent(all_cells), column)
+        is_inferred = name not in fixed_types and not isinstance(column_type, StringType)
+        if is_inferred and (markers := infer_markers(all_cells[0], conversions[0][0])):
+            column_type = MarkedType(column_type, markers)
+            notes.append(
+                f"Column {name} has several kinds of missing value. Added the column "
+                f"{name + MARKER_COLUMN_SUFFIX!r}, which keeps {format_list(map(repr, markers))}."
+            )
+        if isinstance(column_type, MarkedType):
+            marker_columns[name] = concatenate_columns(
+                [*map(column_type.extract_markers, all_cells)]
+            )
         return column_type, column, notes
 
     with ThreadPoolExecutor(pa.cpu_count()) as executor:
         results = dict(zip(columns, executor.map(convert_column, columns), strict=True))
     notes = [note for source in source_tables for note in source.file.notes]
     notes += [note for _, _, column_notes in results.values() for note in column_notes]
-    frame = to_frame({name: column for name, (_, column, _) in results.items()})
-    return TypedFrame(frame, notes, {name: result[0] for name, result in results.items()})
+    typed_columns = {name: column for name, (_, column, _) in results.items()}
+    for name in filter(marker_columns.__contains__, columns):
+        typed_columns.setdefault(name + MARKER_COLUMN_SUFFIX, marker_columns[name])
+    types = {name: result[0] for name, result in results.items()}
+    return TypedFrame(to_frame(typed_columns), notes, types)
+
+
+def _drop_absent(columns: Sequence[ColumnCells]) -> list[ColumnCells]:
+    return [cells for cells in columns if cells.column.type != pa.null()]
+
+
+def _infer_type(columns: Sequence[ColumnCells], date_order: str | None) -> ColumnType:
+    """Infer a type. The original table can add a unit, but cannot decide on strings."""
+    column_type = infer_column_type(_drop_absent(columns), date_order)
+    train_and_test = _drop_absent(columns[:2])
+    if isinstance(column_type, StringType) and train_and_test and columns[2:]:
+        return infer_column_type(train_and_test, date_order)
+    return column_type
 
 
 def concatenate_columns(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:

@@ -76,6 +76,32 @@ def test_read_with_long_cell_keeps_it_and_restores_the_csv_limit():
     assert csv.field_size_limit() == limit
 
 
+@pytest.mark.parametrize("row", [0, 150, 199])
+@pytest.mark.parametrize("quote", ["", '"'])
+def test_read_with_cell_of_several_megabytes_keeps_it(row, quote):
+    text = "word" * 1_500_000
+    table = open_lines(make_lines(**{f"row_{row}": quote + text + quote})).read()
+    assert len(table) == ROW_COUNT
+    assert table["title"][row].as_py() == text
+
+
+def test_read_with_header_of_several_megabytes_keeps_every_column():
+    names = [f"{'c' * 2000}{index}" for index in range(1200)]
+    assert open_lines([",".join(names), *[",".join("1" * 1200)] * 3]).read().shape == (3, 1200)
+
+
+def test_open_with_too_many_columns_names_the_limit():
+    header = ",".join(f"column{index}" for index in range(150_000))
+    with pytest.raises(OofkitError, match="150,000 columns; the limit is 20,000"):
+        open_lines([header, ",".join("1" * 150_000)])
+
+
+def test_open_with_unsupported_format_names_it():
+    pd.DataFrame({"x": [1.5]}).to_feather("train.feather")
+    with pytest.raises(OofkitError, match=r"got \.feather"):
+        TableFile(Path("train.feather"))
+
+
 @pytest.mark.parametrize(
     ("header", "row", "edge_row"),
     [

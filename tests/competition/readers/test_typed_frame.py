@@ -300,3 +300,126 @@ def test_new_rows_get_the_training_types(train, new_values, expected, is_frame):
     file = FrameTable(frame) if is_frame else write_column("new.csv", new_values)
     values = read_files(file, column_types=column_types).frame.x
     assert [None if pd.isna(value) else value for value in values] == expected
+
+
+FIXED_POINT_VALUES = [f"{1.001 + row / 100:.3f}" for row in range(100)]
+
+
+def write_beside(name, values, other_values, delimiter):
+    table = pd.DataFrame({"x": values, "other": np.resize(other_values, len(values))})
+    table.to_csv(name, index=False, sep=delimiter)
+    return TableFile(Path(name))
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "other_values"),
+    [
+        (",", ["1,2", *["3"] * 99]),
+        (",", [value.replace(".", ",") for value in MEASUREMENTS]),
+        ("\t", ["1,2", "3"]),
+        ("|", ["1,2", "3,4"]),
+        (";", ["1,2", "3", "1,2,3"]),
+        (";", ["1,2", "red", "green"]),
+    ],
+)
+def test_decimal_points_beside_a_column_with_commas_are_kept(delimiter, other_values):
+    file = write_beside("train.csv", FIXED_POINT_VALUES, other_values, delimiter)
+    assert_numbers(read_files(file), FIXED_POINT_VALUES)
+
+
+@pytest.mark.parametrize("delimiter", [";", "\t"])
+def test_points_beside_measurements_with_decimal_commas_are_thousands(delimiter):
+    other_values = [value.replace(".", ",") for value in MEASUREMENTS]
+    file = write_beside("train.csv", ["1.234", "850"] * 50, other_values, delimiter)
+    assert_numbers(read_files(file), [1234, 850] * 50)
+
+
+def test_points_beside_one_decimal_comma_under_semicolons_name_the_setting():
+    file = write_beside("train.csv", FIXED_POINT_VALUES, ["1,2", *["3"] * 99], ";")
+    with pytest.raises(OofkitError, match="Set decimal = "):
+        read_files(file)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("delimiter", [",", "\t"])
+@pytest.mark.parametrize(("value", "expected"), [("1,5", 1.5), ("1.234,5", 1234.5), ("7.000", 7e3)])
+def test_decimal_points_beside_a_file_with_decimal_commas_are_kept(
+    order, delimiter, value, expected
+):
+    files = [
+        write_column("a.csv", ["6.096"], delimiter),
+        write_beside("b.csv", [value], ["0,5"], ";"),
+    ]
+    assert_numbers(read_files(*files[::order]), [6.096, expected][::order])
+
+
+@pytest.mark.parametrize("is_frame", [False, True])
+def test_new_rows_with_decimal_points_after_decimal_commas_keep_them(is_frame):
+    column_types = read_column(["1.234,5", "2,5"], delimiter=";").column_types
+    file = FrameTable(pd.DataFrame({"x": [6.096]})) if is_frame else write_column("a.csv", [6.096])
+    assert_numbers(read_files(file, column_types=column_types), [6.096])
+
+
+def test_words_in_the_original_table_leave_numbers_as_numbers():
+    columns = {"train": [1, 2, 3], "test": [4], "original": ["low", "high"] * 2}
+    typed = read_files(*(write_column(f"{name}.csv", cells) for name, cells in columns.items()))
+    assert_numbers(typed, [1, 2, 3, 4, *[None] * 4])
+    assert "original.csv" in typed.notes[0]
+
+
+def test_spellings_in_the_original_table_follow_train():
+    columns = {"train": ["Male"], "test": ["Male"], "original": ["male"] * 9}
+    typed = read_files(*(write_column(f"{name}.csv", cells) for name, cells in columns.items()))
+    assert set(typed.frame.x) == {"Male"}
+
+
+def get_markers(typed):
+    return typed.frame["x (missing as)"].fillna("").tolist()
+
+
+@pytest.mark.parametrize("marker", ["None", "null", "NA", "?", "-", "missing", "unknown"])
+@pytest.mark.parametrize("empty_count", [1, 3])
+def test_marker_beside_empty_cells_among_numbers_stays_distinct(marker, empty_count):
+    typed = read_column(["1", "2.5", marker, marker, *[""] * empty_count] * 9, [marker, "7"])
+    assert_numbers(typed, [1, 2.5, None, None, *[None] * empty_count] * 9 + [None, 7])
+    token = marker.lower()
+    assert get_markers(typed) == ["", "", token, token, *[""] * empty_count] * 9 + [token, ""]
+    assert repr(token) in typed.notes[-1]
+
+
+@pytest.mark.parametrize(("value", "kind"), [("2021-01-05", "M"), ("true", "f"), ("1,5", "f")])
+def test_two_markers_far_into_a_typed_column_stay_distinct(value, kind):
+    typed = read_column([value] * 500 + ["None", "NA"] * 3, delimiter=";")
+    assert typed.frame.x.dtype.kind == kind
+    assert get_markers(typed) == [""] * 500 + ["none", "na"] * 3
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        (["1", "None"] * 9, ["", "2"] * 9),
+        (["1", "", "NaN"] * 9, ["2"]),
+        (["1", ""] * 9 + ["NA"], ["2"]),
+    ],
+)
+def test_one_kind_of_missing_value_in_train_adds_no_column(train, test):
+    assert list(read_column(train, test).frame) == ["x"]
+
+
+@pytest.mark.parametrize(("values", "expected"), [(["None"], ["none"]), ([2, None], ["", ""])])
+@pytest.mark.parametrize("is_frame", [False, True])
+def test_new_rows_get_the_markers_of_train(values, expected, is_frame):
+    column_types = read_column(["1", "2", "None", ""] * 9).column_types
+    file = FrameTable(pd.DataFrame({"x": values})) if is_frame else write_column("a.csv", values)
+    assert get_markers(read_files(file, column_types=column_types)) == expected
+
+
+@pytest.mark.parametrize("values", [["0x1f", "0xffffffffffffffff"], ["0xa", "0xa"], ["0X1", "0X2"]])
+def test_hexadecimal_codes_stay_strings(values):
+    assert read_column(values * 9).frame.x.tolist() == values * 9
+
+
+def test_hexadecimal_code_among_integers_is_reported():
+    typed = read_column([*range(50), "0x10"])
+    assert_numbers(typed, [*range(50), None])
+    assert "'0x10'" in typed.notes[0]

@@ -10,7 +10,7 @@ import tempfile
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
@@ -31,7 +31,8 @@ _OPENER_BY_SUFFIX: dict[str, Callable[[IO[bytes]], Any]] = {
     ".bz2": bz2.open,
     ".xz": lzma.open,
 }
-_SUPPORTED_SUFFIXES = (*TABLE_SUFFIXES, *ARCHIVE_SUFFIXES, *_OPENER_BY_SUFFIX)
+COMPRESSED_SUFFIXES = (*ARCHIVE_SUFFIXES, *_OPENER_BY_SUFFIX)
+_SUPPORTED_SUFFIXES = (*TABLE_SUFFIXES, *COMPRESSED_SUFFIXES)
 _CORRUPT_ARCHIVE_ERRORS = (
     zipfile.BadZipFile,
     gzip.BadGzipFile,
@@ -58,6 +59,34 @@ def is_supported(path: PurePath) -> bool:
     """Return whether the relative `path` names a table or an archive that is not hidden."""
     is_hidden = any(part.startswith((".", "__MACOSX", "~$")) for part in path.parts)
     return path.suffix.lower() in _SUPPORTED_SUFFIXES and not is_hidden
+
+
+def strip_compression[PathT: PurePath](path: PathT) -> PathT:
+    """Return `path` without its compression suffixes, as train.csv for train.csv.gz."""
+    while path.suffix.lower() in COMPRESSED_SUFFIXES:
+        path = path.with_suffix("")
+    return path
+
+
+def select_files(paths: Iterable[Path], suffixes: Collection[str]) -> list[Path]:
+    """Return the sorted paths with one of `suffixes`, compressed only if not also extracted."""
+    path_by_stripped_path = {strip_compression(path): path for path in sorted(paths, reverse=True)}
+    return sorted(
+        path for name, path in path_by_stripped_path.items() if name.suffix.lower() in suffixes
+    )
+
+
+def read_compressed_table(path: Path) -> tuple[bytes, str]:
+    """Return the content and the suffix of the only table in the compressed file `path`."""
+    with tempfile.TemporaryDirectory() as directory:
+        tables = extract_tables(path, PurePosixPath(path.name), Path(directory))
+        if len(tables) != 1:
+            names = format_list(table.member_path.name for table in tables)
+            raise OofkitError(
+                f"{path.name} must hold one CSV, TSV, Parquet or xlsx file; got {names or 'none'}. "
+                "Extract the table."
+            )
+        return tables[0].temporary_path.read_bytes(), tables[0].member_path.suffix.lower()
 
 
 def select_members(names: Iterable[str]) -> dict[str, PurePosixPath]:
