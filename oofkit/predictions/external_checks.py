@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Self
 
 import numpy as np
+import scipy
 
 from oofkit.evaluation import Evaluator
 from oofkit.metrics import Array, TaskType
@@ -83,11 +84,18 @@ class SetSummary:
     drift: float
 
     @classmethod
-    def compute(cls, predictions: Predictions, evaluator: Evaluator) -> Self:
-        """Summarize a prediction set."""
+    def compute(
+        cls, predictions: Predictions, evaluator: Evaluator, *, is_rescaled: bool = False
+    ) -> Self:
+        """Summarize a prediction set. `is_rescaled` means that only its order is its own."""
         sample = predictions.oof[subsample_mask(predictions.covered, MAX_SAMPLE_ROWS)]
         drift = _compute_drift(sample, predictions.test)
         regression = Regression.fit(_pair_with_labels(predictions, evaluator))
+        if is_rescaled:
+            # Rescaling spreads out memorized labels, which only a monotone fit still reveals.
+            pairs = _pair_with_labels(predictions, evaluator)
+            error = float(np.mean([_estimate_monotone_error(*pair) for pair in pairs]))
+            regression = replace(regression, error=error, slope=1)
         return cls(sample.astype(np.float32).ravel(), regression, drift)
 
 
@@ -108,6 +116,32 @@ def check_scale(predictions: Predictions, evaluator: Evaluator) -> str:
         if problem:
             return f"on another scale: {problem}"
     return ""
+
+
+def rescale_predictions(predictions: Predictions, evaluator: Evaluator) -> Predictions | None:
+    """Return the same order as probabilities or in the target's units; None if scale is scored.
+
+    OOF and test rows share one increasing function, which reads only the labels' mean and spread.
+    """
+    metric = evaluator.metric
+    if not (metric.is_rank_based or metric.prediction_type == "ranking"):
+        return None
+    covered = predictions.covered
+    values = np.concatenate([predictions.oof[covered], predictions.test], dtype=np.float64)
+    for target, scoring_target in zip(evaluator.targets, evaluator.scoring_targets, strict=True):
+        y_true = scoring_target.y_true
+        block = values[:, target.output_columns]
+        ranks = scipy.stats.rankdata(block).reshape(block.shape)
+        scores = scipy.special.ndtri((ranks - 0.5) / ranks.size)
+        if target.is_classification:
+            # Normalizing each row would change the order of the rows within a class.
+            prior = y_true.mean() if target.output_count == 1 else 1 / target.output_count
+            block[:] = scipy.special.expit(scores + scipy.special.logit(prior))
+        else:
+            block[:] = y_true.mean() + y_true.std() * scores
+    oof = np.full(predictions.oof.shape, np.nan)
+    oof[covered], test = np.split(values, [covered.sum()])
+    return Predictions(oof, test, covered).to_storage_precision()
 
 
 def check_signal(summary: SetSummary) -> str:
@@ -200,6 +234,16 @@ def _pair_with_labels(
         oof = evaluator.select_oof(predictions.oof, target_index)[rows]
         y_true = target.y_true[rows]
         yield oof, y_true if oof.ndim == 1 else y_true[:, None] == np.arange(oof.shape[1])
+
+
+def _estimate_monotone_error(predictions: Array, y_true: Array) -> float:
+    """Return the fraction of the labels' variance that no increasing function explains."""
+    _, codes, counts = np.unique(predictions.ravel(), return_inverse=True, return_counts=True)
+    labels = y_true.ravel()
+    fit = scipy.optimize.isotonic_regression(np.bincount(codes, labels) / counts, weights=counts)
+    # Mallows' correction of an in-sample error: each step of the function is a fitted parameter.
+    optimism = 1 + 2 * len(fit.weights) / len(labels)
+    return float(optimism * np.var(labels - fit.x[codes]) / np.var(labels))
 
 
 def _regress_labels(predictions: Array, y_true: Array) -> tuple[float, float]:

@@ -163,10 +163,17 @@ def _stage_set(
     evaluator = competition.evaluator
     try:
         predictions = _convert_predictions(predictions, evaluator)
+        reason = external_checks.check_scale(predictions, evaluator)
+        rescaled = external_checks.rescale_predictions(predictions, evaluator) if reason else None
+        if rescaled:
+            predictions = rescaled
+            note = "; ".join(filter(None, [note, "rescaled for ensembles, in the same order"]))
         arrays = map(np.ascontiguousarray, (predictions.oof, predictions.test))
         content_digest = compute_digest(*map(digest_bytes, arrays))
-        reason = "" if trust else external_checks.check_scale(predictions, evaluator)
-        summary = None if trust or reason else SetSummary.compute(predictions, evaluator)
+        reason = "" if trust or rescaled else reason
+        summary = None
+        if not (trust or reason):
+            summary = SetSummary.compute(predictions, evaluator, is_rescaled=bool(rescaled))
         reason = external_checks.check_signal(summary) if summary else reason
         record = PredictionRecord(
             name=name,

@@ -114,7 +114,6 @@ def test_add_invalid_sets_are_named_and_the_valid_ones_are_used(cli, workspace):
     oof, test = make_valid_predictions(9)
     save_pair("repeated", *make_valid_predictions(0))
     save_pair("shuffled", oof[::-1], test)
-    save_pair("logits", logit(oof), logit(test))
     save_pair("drifted", oof, test / 4)
     save_pair("leaky", 0.9 * workspace.competition.y + 0.1 * oof, test.round() * 0.9 + 0.1 * test)
     save_pair("short", oof[1:], test)
@@ -127,7 +126,6 @@ def test_add_invalid_sets_are_named_and_the_valid_ones_are_used(cli, workspace):
     expected_reasons = {
         "repeated": "a duplicate of good0",
         "shuffled": "at chance",
-        "logits": "another scale",
         "drifted": "distributed unlike",
         "leaky": "too good",
         "short": "899 rows for the 900",
@@ -141,6 +139,69 @@ def test_add_invalid_sets_are_named_and_the_valid_ones_are_used(cli, workspace):
     assert workspace.pick().record.members.keys() == {"good0", "good1", "good2"}
     assert workspace.board()[0].name != "leaky"
     assert "leaky" in workspace.blend(["leaky", "good0"]).weights
+
+
+def test_add_logits_under_log_loss_are_excluded():
+    workspace = make_workspace(row_count=ROW_COUNT, metric="logloss")
+    save_pair("logits", *map(logit, make_valid_predictions(0)))
+    assert "another scale" in workspace.add("sets")[0].record.exclusion_reason
+
+
+@pytest.mark.parametrize("transform", [logit, lambda p: 100 * p, lambda p: (p / (1 - p)) ** 3])
+@pytest.mark.parametrize(
+    ("task", "metric"),
+    [("binary", "auc"), ("binary", "average_precision"), ("regression", "spearman")],
+)
+def test_add_any_scale_under_a_rank_metric_keeps_its_score_and_is_ensembled(
+    task, metric, transform
+):
+    workspace = make_workspace(task, ROW_COUNT, metric=metric)
+    weak_score = workspace.train("ridge", features=lambda table: table[["b"]]).score
+    oof, test = map(transform, make_valid_predictions(0))
+    save_pair("team", oof, test)
+    (result,) = workspace.add("sets")
+    assert not result.record.exclusion_reason
+    assert result.record.score == workspace.competition.evaluator.score(oof[:, None]).value
+    assert (workspace.predictions("team").test[:, 0].argsort() == test.argsort()).all()
+    for combined in (workspace.linear(), workspace.climb()):
+        assert combined.score > result.record.score - 0.01 > weak_score
+
+
+@pytest.mark.parametrize("metric", ["auc", "map@3"])
+def test_add_class_scores_under_a_rank_metric_keep_their_score(metric):
+    train, test, sample = make_tables("multiclass", ROW_COUNT)
+    workspace = create_workspace((train, test, sample if metric == "auc" else None), metric)
+    slopes = [
+        {"low": -1, "mid": 0, "high": 1}[name[2:]] for name in workspace.competition.output_names
+    ]
+    oof, test = (np.outer(logit(values), slopes) for values in make_valid_predictions(0))
+    save_pair("team", oof, test)
+    (result,) = workspace.add("sets")
+    assert not result.record.exclusion_reason
+    assert result.record.score == workspace.competition.evaluator.score(oof).value
+
+
+def test_add_ranks_with_a_plausible_gain_under_a_rank_metric_are_eligible():
+    train, test, sample = make_tables("regression", ROW_COUNT)
+    rng = np.random.default_rng(1)
+    hidden = rng.normal(0, 1.5, len(train) + len(test))
+    train["y"] += hidden[: len(train)] + rng.normal(0, 2, len(train))
+    workspace = create_workspace((train, test, sample), "spearman")
+    baseline_score = workspace.train("ridge").score
+    rows = pd.concat([train, test])
+    save_pair("ranks", *np.split((2 * rows.a - rows.b + hidden).rank().to_numpy(), [len(train)]))
+    record = workspace.add("sets")[0].record
+    assert record.score > baseline_score + 0.05
+    assert not record.exclusion_reason
+
+
+def test_add_rescaled_leak_and_noise_are_still_excluded(workspace):
+    oof, test = make_valid_predictions(0)
+    save_pair("leaky", 90 * workspace.competition.y + 10 * oof, 90 * test.round() + 10 * test)
+    save_pair("shuffled", logit(oof[::-1]), logit(test))
+    leaky, shuffled = (result.record.exclusion_reason for result in workspace.add("sets"))
+    assert "too good" in leaky
+    assert "at chance" in shuffled
 
 
 def test_add_single_leaky_set_is_excluded_until_trusted(workspace):
