@@ -3,6 +3,7 @@ from . import readers as readers
 from .competition import Competition as Competition
 from .files import CompetitionFiles as CompetitionFiles
 from .files import find_competition_files as find_competition_files
+from .files import get_file_column as get_file_column
 from .files import open_table as open_table
 from .ids import validate_unique_ids as validate_unique_ids
 from .ingestion import BUNDLED_DIRECTORY as BUNDLED_DIRECTORY

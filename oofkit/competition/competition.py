@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from oofkit.competition.leakage import is_informative_id
 from oofkit.competition.panel import Panel
+from oofkit.competition.readers.typed_frame import MAX_EXACT_FLOAT_INTEGER
 from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.summary import summarize_competition
@@ -178,5 +179,7 @@ def digest_values(values: pd.Series | pa.Array | Array | None) -> str:
             digest_bytes(offsets.tobytes()), digest_bytes(character_buffer[: int(offsets[-1])])
         )
     array = np.asarray(values)
+    if array.dtype.kind in "iu" and np.abs(array).max(initial=0) > MAX_EXACT_FLOAT_INTEGER:
+        return digest_bytes(array.tobytes())
     numbers = array.view(np.int64) if array.dtype.kind == "M" else array.astype(np.float64)
     return digest_bytes(np.where(numbers != numbers, np.nan, numbers).tobytes())

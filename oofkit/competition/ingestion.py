@@ -181,7 +181,8 @@ def _read_source_entries(paths: WorkspacePaths) -> dict[str, Any]:
 
 def _get_signature(path: Path) -> list[int]:
     status = path.stat()
-    return [status.st_size, status.st_mtime_ns]
+    # `cp -p` and `unzip` can replace a file and keep its modification time.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _is_current(entry: dict[str, Any] | None, signature: list[int], paths: WorkspacePaths) -> bool:

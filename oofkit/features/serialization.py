@@ -7,7 +7,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, override
 
 import cloudpickle
@@ -27,6 +27,12 @@ class _UserCodePickler(cloudpickle.Pickler):
 
     @override
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):
+            # cloudpickle 3.1.3 discards the filename, which locates an error in the user's code.
+            constructor, arguments = self.dispatch_table[CodeType](obj)
+            return constructor, tuple(
+                obj.co_filename if item == "<dynamic-code>" else item for item in arguments
+            )
         if isinstance(obj, type | FunctionType | ModuleType):
             name = obj.__name__ if isinstance(obj, ModuleType) else obj.__module__
             is_registered = name in cloudpickle.list_registry_pickle_by_value()

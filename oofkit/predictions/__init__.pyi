@@ -7,9 +7,12 @@ from .fingerprint import Fingerprint as Fingerprint
 from .importer import ImportResult as ImportResult
 from .importer import import_predictions as import_predictions
 from .importer import rescore_external_predictions as rescore_external_predictions
+from .input_files import compute_checksum as compute_checksum
 from .input_files import list_changed_files as list_changed_files
+from .input_files import select_input_files as select_input_files
 from .introspection import disable_bytecode_cache as disable_bytecode_cache
 from .introspection import get_library_version as get_library_version
+from .introspection import get_module_path as get_module_path
 from .records import TEST_ONLY_METHOD as TEST_ONLY_METHOD
 from .records import PredictionRecord as PredictionRecord
 from .records import Predictions as Predictions

@@ -21,7 +21,15 @@ from oofkit.predictions.call_monitoring import monitor_path_arguments
 from oofkit.predictions.input_files import compute_checksum
 from oofkit.user_code import is_user_file
 
-_SYSTEM_DIRECTORIES = ("/proc", "/sys", "/etc", "/usr/lib", "/usr/share")
+_SYSTEM_DIRECTORIES = (
+    "/proc",
+    "/sys",
+    "/etc",
+    "/usr/lib",
+    "/usr/share/zoneinfo",
+    "/usr/share/fonts",
+)
+_CACHE_DIRECTORY_NAMES = frozenset({".cache", ".config", "Caches", ".matplotlib"})
 # These read source code, or their own cache of downloads.
 _IGNORED_MODULES = ("importlib", "_frozen_importlib", "linecache", "zipimport", "huggingface_hub")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
@@ -142,11 +150,9 @@ def _enter_hook() -> Iterator[None]:
 
 
 def _record_access(path: str | Path, *, is_write: bool = False, is_listing: bool = False) -> None:
-    recordings = _find_recordings(is_listing=is_listing)
-    if not recordings:
-        return
     absolute_path = os.path.abspath(path)  # noqa: PTH100 (a symbolic link can be redirected)
-    if not _is_input_path(Path(absolute_path)):
+    recordings = _find_recordings(Path(absolute_path), is_listing=is_listing)
+    if not (recordings and _is_input_path(Path(absolute_path))):
         return
     for recording in recordings:
         if is_write:
@@ -155,7 +161,7 @@ def _record_access(path: str | Path, *, is_write: bool = False, is_listing: bool
             recording.checksums[absolute_path] = compute_checksum(Path(absolute_path))
 
 
-def _find_recordings(*, is_listing: bool) -> Iterable[_Recording]:
+def _find_recordings(path: Path, *, is_listing: bool) -> Iterable[_Recording]:
     """Return the recordings to which the present call stack attributes an access."""
     recording = _thread_state.recording
     recordings = [recording] if recording else list(_recordings.values())
@@ -169,8 +175,9 @@ def _find_recordings(*, is_listing: bool) -> Iterable[_Recording]:
         if is_user_file(filename):
             return recordings
         if filename.startswith(_PACKAGE_DIRECTORY):
-            # An installed feature step has no frame of user code. Libraries list their own caches.
-            return recordings if recording and is_in_library and not is_listing else []
+            # An installed feature step has no frame of user code. Libraries use their own caches.
+            is_input = recording and is_in_library and not (is_listing or _is_in_home_cache(path))
+            return recordings if is_input else []
         is_in_library |= module_name.partition(".")[0] not in sys.stdlib_module_names
         is_pool_thread |= module_name in ("concurrent.futures.thread", "multiprocessing.pool")
     return recordings if is_pool_thread and not is_listing else []
@@ -189,10 +196,13 @@ def _list_calling_modules() -> set[str]:
     return {frame.f_globals.get("__name__", "") for frame in _iterate_frames()}
 
 
-def _is_input_path(path: Path) -> bool:
-    is_library_cache = path.is_relative_to(Path.home()) and any(
-        part in (".cache", ".config", "Caches", ".matplotlib") for part in path.parts
+def _is_in_home_cache(path: Path) -> bool:
+    return (
+        path.is_relative_to(Path.home())
+        and not _CACHE_DIRECTORY_NAMES.isdisjoint(path.parts)
+        and not path.is_relative_to(Path.cwd())
     )
-    if is_library_cache and not path.is_relative_to(Path.cwd()):
-        return False
+
+
+def _is_input_path(path: Path) -> bool:
     return is_user_file(str(path)) and not any(map(path.is_relative_to, _SYSTEM_DIRECTORIES))

@@ -63,6 +63,10 @@ class Fingerprint:
         self.modules: dict[str, types.ModuleType] = {}
         self.imported_modules: dict[str, types.ModuleType] = {}
         self._root = root
+        self._environment = dict(os.environ)
+        self._uses_environment = False
+        self._variable_names: set[str] = set()
+        self._covered_variable_names: set[str] = set()
         # Each value is referenced beside its digest, so that its id cannot be reused.
         self._visited: dict[int, tuple[Any, str]] = {}
 
@@ -72,6 +76,10 @@ class Fingerprint:
             self._add_component(label, self._encode(value))
         except RecursionError:
             self._add_component(label, self._mark_opaque(value))
+        # A variable's name can reach the function that reads it as a global or an argument.
+        if self._uses_environment:
+            for name in self._variable_names - self._covered_variable_names:
+                self.components[f"variable {name}"] = compute_digest(self._environment[name])
 
     @property
     def code_digest(self) -> str:
@@ -100,6 +108,8 @@ class Fingerprint:
     def _encode(self, value: Any) -> Any:
         """Return a JSON-like value that differs whenever the behavior of `value` can."""
         if isinstance(value, str | Path):
+            if value in self._environment:
+                self._variable_names.add(str(value))
             return repr(str(value).replace(str(self._root), "<workspace>"))
         if type(value) in _SCALAR_TYPES:
             return repr(value)
@@ -138,6 +148,7 @@ class Fingerprint:
             case types.MemberDescriptorType() | types.GetSetDescriptorType():
                 return value.__name__
             case _ if value is os.environ:
+                self._uses_environment = True
                 return "the environment"
             case classmethod():
                 return "classmethod", self._encode(value.__func__)
@@ -250,6 +261,8 @@ class Fingerprint:
         if strings & {"environ", "getenv"}:
             variables = {name: os.environ.get(name) for name in strings if "\0" not in name}
             self._add_component("environment", variables)
+            self._uses_environment = True
+            self._covered_variable_names |= strings
 
     def _encode_class(self, class_: type) -> Any:
         module = sys.modules.get(class_.__module__)

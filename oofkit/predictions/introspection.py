@@ -22,7 +22,7 @@ def is_user_module(module: ModuleType | None) -> bool:
     """Return whether `module` is the user's code."""
     if module is None:
         return False
-    path = _get_module_path(module)
+    path = get_module_path(module)
     # A launcher, such as a profiler, may run the user's script under its own `__main__`.
     return module.__name__ == "__main__" or bool(path and is_user_file(path))
 
@@ -100,7 +100,7 @@ def digest_installed_package(package: ModuleType) -> str:
 
     It covers the file hashes in RECORD, so reinstalling edited code changes it at any version.
     """
-    path = Path(_get_module_path(package) or ".")
+    path = Path(get_module_path(package) or ".")
     directory = path.parent.parent if path.stem == "__init__" else path.parent
     prefixes = (f"{package.__name__}/", f"{package.__name__}.")
     distributions = {
@@ -120,5 +120,6 @@ def _read_file_listings(directory: Path) -> dict[str, str]:
     return {path.parent.name: "\n" + path.read_text("utf-8") for path in paths}
 
 
-def _get_module_path(module: ModuleType) -> str | None:
+def get_module_path(module: ModuleType) -> str | None:
+    """Return the file of a module, or the directory of a namespace package."""
     return getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)

@@ -7,13 +7,14 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from oofkit.errors import OofkitError
-from oofkit.file_io import read_json, write_bytes, write_json
+from oofkit.file_io import ignore_read_only, read_json, write_bytes, write_json
 from oofkit.hashing import DIGEST_LENGTH, compute_digest, digest_bytes
 from oofkit.paths import WorkspacePaths
 from oofkit.predictions.input_files import list_changed_files, select_input_files
@@ -26,7 +27,6 @@ logger = logging.getLogger("oofkit")
 
 ARRAYS_FILENAME = "arrays.joblib"
 MANIFEST_FILENAME = "manifest.json"
-QUARANTINED_MANIFEST_FILENAME = "damaged.json"
 ORDER_FILENAME = "order.json"
 ARTIFACTS_DIRECTORY_NAME = "artifacts"
 CHECKPOINTS_DIRECTORY_NAME = "checkpoints"
@@ -39,6 +39,8 @@ class RecordFiles:
 
     def __init__(self, paths: WorkspacePaths) -> None:
         self.paths = paths
+        self.artifact_suffix = ""
+        """Separates the models that were fitted on different readings of the same files."""
 
     def list_names(self) -> list[str]:
         """Return the sorted names that have a published version."""
@@ -107,11 +109,11 @@ class RecordFiles:
 
     def save_artifact(self, name: str, key: str, label: str, content: bytes) -> None:
         """Save a fitted object's bytes with a version, atomically and with a checksum."""
-        _write_with_checksum(self._get_artifact_directory(name, key) / label, content)
+        _write_with_checksum(self._get_artifact_path(name, key, label), content)
 
     def load_artifact(self, name: str, key: str, label: str) -> bytes | None:
         """Return an artifact's bytes, or None if it is missing or corrupt."""
-        return _read_with_checksum(self._get_artifact_directory(name, key) / label)
+        return _read_with_checksum(self._get_artifact_path(name, key, label))
 
     def remove_artifacts(self, name: str, key: str) -> None:
         """Delete a version's artifacts, and keep its predictions."""
@@ -129,6 +131,9 @@ class RecordFiles:
 
     def _get_artifact_directory(self, name: str, key: str) -> Path:
         return self._get_directory(name, key) / ARTIFACTS_DIRECTORY_NAME
+
+    def _get_artifact_path(self, name: str, key: str, label: str) -> Path:
+        return self._get_artifact_directory(name, key) / (label + self.artifact_suffix)
 
     def _get_checkpoint_path(self, name: str, key: str, label: str) -> Path:
         return self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME / label
@@ -155,6 +160,7 @@ class RecordFiles:
     def _read_manifest(self, name: str, key: str) -> PredictionRecord | None:
         path = self._get_directory(name, key) / MANIFEST_FILENAME
         manifest = read_json(path)
+        problem = "is corrupt"
         with suppress(AttributeError, LookupError, TypeError, ValueError):
             if manifest["format"] > RECORD_FORMAT:
                 raise OofkitError(
@@ -163,10 +169,12 @@ class RecordFiles:
                 )
             checksum = manifest.pop("seal" if manifest["format"] == 1 else "manifest_checksum")
             if checksum == compute_digest(manifest):
+                problem = "needs a newer oofkit"
                 record = PredictionRecord.from_json(manifest)
-                return record if (record.name, record.key) == (name, key) else None
+                is_valid = (record.name, record.key) == (name, key)
+                return record if is_valid and not self._get_marker(name, key).exists() else None
         if path.exists():
-            self._quarantine_record(name, key, path)
+            _report_unreadable(path, problem, name)
         return None
 
     def write_manifest(self, record: PredictionRecord) -> None:
@@ -176,17 +184,31 @@ class RecordFiles:
         directory = self._get_directory(record.name, record.key)
         manifest["manifest_checksum"] = compute_digest(manifest)
         write_json(directory / MANIFEST_FILENAME, manifest)
-        (directory / QUARANTINED_MANIFEST_FILENAME).unlink(missing_ok=True)
+        self._get_marker(record.name, record.key).unlink(missing_ok=True)
+
+    def _get_marker(self, name: str, key: str) -> Path:
+        """Return the path that marks the present array file as corrupt. Restoring it ends that."""
+        signature = None
+        with suppress(FileNotFoundError):
+            status = (self._get_directory(name, key) / ARRAYS_FILENAME).stat()
+            signature = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return self.paths.get_state_file("corrupt") / compute_digest(name, key, signature)
 
     def _quarantine_record(self, name: str, key: str, corrupt_path: Path) -> None:
-        logger.warning(
-            "%s is corrupt, so %s leaves the leaderboard until it is trained or added again.",
-            corrupt_path,
-            name,
-        )
-        directory = self._get_directory(name, key)
-        with suppress(OSError):  # The manifest may be gone, or the workspace read-only.
-            (directory / MANIFEST_FILENAME).replace(directory / QUARANTINED_MANIFEST_FILENAME)
+        """Hide a version without changing its files. The leaderboard reads no arrays itself."""
+        _report_unreadable(corrupt_path, "is corrupt", name)
+        with ignore_read_only():
+            write_bytes(self._get_marker(name, key), b"")
+
+
+@cache  # One command lists the records many times.
+def _report_unreadable(path: Path, problem: str, name: str) -> None:
+    logger.warning(
+        "%s %s, so %s leaves the leaderboard until it is trained or added again.",
+        path,
+        problem,
+        name,
+    )
 
 
 def _write_with_checksum(path: Path, content: bytes) -> None:

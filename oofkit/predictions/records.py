@@ -3,7 +3,7 @@
 import ntpath
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
 
@@ -169,11 +169,16 @@ class PredictionRecord:
             values |= {name: details[name] for name in details.keys() - {"error", "shift"}}
             values = {_FORMAT_1_FIELD_NAMES.get(name, name): values[name] for name in values}
         values["kind"] = RecordKind(values["kind"])
-        values["cv_score"] = Score(**values["cv_score"])
-        return cls(**values)
+        values["cv_score"] = Score(**select_fields(Score, values["cv_score"]))
+        return cls(**select_fields(cls, values))
 
     def __repr__(self) -> str:
         return f"<{self.kind} {self.name}: {self.cv_score}>"
+
+
+def select_fields(data_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the `values` that `data_class` has fields for. A later release may store more."""
+    return {item.name: values[item.name] for item in fields(data_class) if item.name in values}
 
 
 def validate_record_name(name: str) -> str:

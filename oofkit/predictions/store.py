@@ -17,6 +17,7 @@ from oofkit.predictions.records import (
     PredictionRecord,
     Predictions,
     RecordKind,
+    select_fields,
     validate_record_name,
 )
 from oofkit.predictions.staleness import describe_cause, format_causes, list_changed_components
@@ -104,9 +105,14 @@ class PredictionStore(RecordFiles):
     def list_changes(self, name: str, key_components: Mapping[str, str]) -> list[str]:
         """Return why the latest version of `name` does not match a candidate's `key_components`."""
         for record in self.list_versions(name)[:1]:
-            labels = list_changed_components(
-                record.context | record.key_components, {**self.context, **key_components}
-            )
+            before = record.context | record.key_components
+            after = {**self.context, **key_components}
+            labels = [
+                label
+                for label in list_changed_components(before, after)
+                # A library that only one of the two uses has not changed its version.
+                if not label.startswith("version of ") or (label in before and label in after)
+            ]
             labels += [f"file {path}" for path in self._list_changed_files(record)]
             return [f"{label} changed" for label in dict.fromkeys(labels)]
         return []
@@ -121,7 +127,9 @@ class PredictionStore(RecordFiles):
                 changed_files = self._list_changed_files(record)
                 causes[name] = describe_cause(record, self.context, self.recipe_key, changed_files)
             else:
-                causes[name] = "a stored file is corrupt. Train or add again"
+                causes[name] = (
+                    "a stored file is corrupt or needs a newer oofkit. Train or add again"
+                )
         return format_causes(causes)
 
     def validate_name(self, name: str) -> None:
@@ -212,7 +220,7 @@ class PredictionStore(RecordFiles):
         if is_verified or self.verify(record):
             try:
                 arrays = read_arrays(path, memory_map=is_verified and sys.platform != "win32")
-                return Predictions(**arrays)
+                return Predictions(**select_fields(Predictions, arrays))
             except TypeError, ValueError:
                 self._quarantine_record(record.name, record.key, path)
         raise CorruptRecordError(f"The record {record.name} is corrupt. Train or add it again.")

@@ -17,7 +17,7 @@ from oofkit.features import Features
 from oofkit.metrics import Metric, find_metric
 from oofkit.models import Candidate
 from oofkit.paths import RECIPE_FILENAME, WorkspacePaths
-from oofkit.predictions import disable_bytecode_cache, track_file_reads
+from oofkit.predictions import disable_bytecode_cache, get_module_path, track_file_reads
 from oofkit.search.plans import PLANS, Plan
 from oofkit.search.recipe_files import find_recipe_module, list_built_in_recipes
 
@@ -107,7 +107,9 @@ def _run_recipe_file(paths: WorkspacePaths) -> tuple[dict[str, Any], dict[str, s
 def _iterate_sibling_modules() -> Iterator[str]:
     for directory in _recipe_directories:
         local_names = {module.name for module in pkgutil.iter_modules([str(directory)])}
-        for name, module in sys.modules.items():
+        # A package needs no __init__.py, and then has no `__file__` either.
+        local_names |= {path.name for path in directory.glob("*/")}
+        for name, module in list(sys.modules.items()):
             is_local = name.partition(".")[0] in local_names and name != "__main__"
-            if is_local and Path(getattr(module, "__file__", None) or "").is_relative_to(directory):
+            if is_local and Path(get_module_path(module) or "").is_relative_to(directory):
                 yield name

@@ -11,6 +11,7 @@ from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.execution import ComputeConfig, DaskBackend, LocalBackend, Scheduler, Task
 from oofkit.features import Features
+from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, Model
 from oofkit.predictions import PredictionRecord, PredictionStore
 from oofkit.training.candidate_run import ArtifactRun, CandidateRun
@@ -170,7 +171,10 @@ class Trainer:
         yield from loop.iterate_results(items, deadline)
 
     def _create_run(self, candidate: Candidate) -> CandidateRun:
-        return CandidateRun(candidate, self.competition, self.store, self.features)
+        run = CandidateRun(candidate, self.competition, self.store, self.features)
+        if self.store.artifact_suffix:  # The context has the data key of an earlier reading.
+            run.key = compute_digest(run.key, self.store.artifact_suffix)
+        return run
 
     def _activate_run(self, run: CandidateRun, splits: Sequence[CVSplit] | None) -> ActiveRun:
         candidate = run.candidate

@@ -4,8 +4,11 @@
 from __future__ import annotations
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
+
+import numpy as np
 
 from oofkit import competition as competitions
 from oofkit import models, predictions, search
@@ -13,6 +16,7 @@ from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
 from oofkit.metrics import METRICS, Metric, TaskType, custom_metric, find_metric
 from oofkit.paths import WorkspacePaths
+from oofkit.workspace.creation import confirm_options, revert_refused_options
 from oofkit.workspace.migrations import adopt_legacy_records, find_last_context
 from oofkit.workspace.stored_context import (
     RecipeDigests,
@@ -20,6 +24,7 @@ from oofkit.workspace.stored_context import (
     compute_code_digest,
     compute_data_digest,
     compute_data_signature,
+    compute_reader_digest,
     has_user_recipe,
 )
 
@@ -44,9 +49,14 @@ class ContextCache:
         self._context: WorkspaceContext | None = None
         self._data_signature = ""
         self._code_digest = ""
+        self._input_files: dict[str, str] = {}
 
-    def load(self, *, allow_download: bool = True) -> WorkspaceContext:
-        """Return the current context. This runs recipe.py, and fetches a Kaggle `original`."""
+    def load(self, *, is_read_only: bool = False) -> WorkspaceContext:
+        """Return the current context. This runs recipe.py.
+
+        Unless `is_read_only`, it also fetches a Kaggle `original`, and stores the inferred settings
+        and the folds.
+        """
         paths = self._paths
         previous = self._context if self._data_signature == compute_data_signature(paths) else None
         code_digest = compute_code_digest(paths)
@@ -54,28 +64,33 @@ class ContextCache:
         if (
             previous
             and is_same_code
-            and not predictions.list_changed_files(previous.store.recipe_files, paths.root)
+            and not predictions.list_changed_files(self._input_files, paths.root)
         ):
             return previous
         recipe = self.load_recipe()
         if previous and (self._metric or recipe.metric is previous.recipe.metric):
             competition = previous.competition
         else:
-            if allow_download and competitions.read_settings(paths).original:
+            if not is_read_only and competitions.read_settings(paths).original:
                 competitions.kaggle.download_original(paths)
-            competition = self._load_competition(self._metric or recipe.metric)
+            competition = self._load_competition(
+                self._metric or recipe.metric, is_read_only=is_read_only
+            )
         if recipe.postprocessing:
             recipe.postprocessing.validate_targets(competition.evaluator.targets)
-        context = competition.keys | {"metric": self._compute_key(competition.evaluator.metric)}
+        metric_key, metric_files = self._compute_metric_key(competition)
+        context = competition.keys | {"metric": metric_key}
         store = predictions.PredictionStore(paths, context, self._compute_recipe_key(recipe))
         store.recipe_files = recipe.input_files
         adopt_legacy_records(competition, store)
         predictions.rescore_external_predictions(competition, store)
-        self._context = WorkspaceContext(competition, recipe, store)
+        loaded = WorkspaceContext(competition, recipe, store)
+        self._context = None if is_read_only else loaded
+        self._input_files = recipe.input_files | metric_files
         self._data_signature = compute_data_signature(paths)
         self._code_digest = code_digest
-        self._store_keys(store)
-        return self._context
+        self._store_keys(store, self._input_files if recipe.metric else {})
+        return loaded
 
     def load_recipe(self) -> search.Recipe:
         """Return the recipe. This runs recipe.py, unless that came with the data."""
@@ -98,17 +113,20 @@ class ContextCache:
         stored = StoredContext.read(paths)
         digests = RecipeDigests.compute(paths)
         is_current = stored.matches_data(paths) and digests.features in stored.recipe_keys
+        if predictions.list_changed_files(stored.metric_files, paths.root):
+            stored = replace(stored, metric_keys={})
         if self._metric is None and is_current and digests.metric in stored.metric_keys:
             context = stored.context | {"metric": stored.metric_keys[digests.metric]}
             return predictions.PredictionStore(paths, context, stored.recipe_keys[digests.features])
         if not has_user_recipe(paths):
-            return self.load(allow_download=False).store
+            return self.load(is_read_only=True).store
         if not stored.recipe_keys and (last_context := find_last_context(paths)):
             return predictions.PredictionStore(paths, *last_context)
         competition = self.read_competition()
-        metric_key = self._compute_key(competition.evaluator.metric)
         if digests.metric and self._metric is None:
             metric_key = stored.metric_keys.get(digests.metric, "edited")
+        else:
+            metric_key, _ = self._compute_metric_key(competition)
         recipe_key = stored.recipe_keys.get(digests.features) or self._guess_recipe_key(digests)
         store = predictions.PredictionStore(
             paths, competition.keys | {"metric": metric_key}, recipe_key
@@ -124,26 +142,57 @@ class ContextCache:
         if self._context and self._data_signature == compute_data_signature(self._paths):
             return self._context.competition
         if self._metric or not RecipeDigests.compute(self._paths).metric:
-            return self._load_competition(self._metric)
+            return self._load_competition(self._metric, is_read_only=True)
         settings = competitions.read_settings(self._paths, include_inferred=True)
         return competitions.CompetitionLoader(self._paths).load(_make_placeholder_metric(settings))
 
-    def _load_competition(self, metric: Metric | None) -> competitions.Competition:
-        if self._paths.source_root_marker.exists():
-            competitions.ingest_files(self._paths.root, self._paths)
-        loader = competitions.CompetitionLoader(self._paths)
-        try:
-            return loader.load(metric)
-        finally:
-            # After a failure too: the user corrects the settings that were inferred so far.
+    def _load_competition(
+        self, metric: Metric | None, *, is_read_only: bool
+    ) -> competitions.Competition:
+        paths = self._paths
+        if paths.source_root_marker.exists():
             with ignore_read_only():
-                loader.save()
+                competitions.ingest_files(paths.root, paths)
+        loader = competitions.CompetitionLoader(paths)
+        if is_read_only:
+            return loader.load(metric)
+        try:
+            competition = loader.load(metric)
+        except OofkitError:
+            with ignore_read_only():
+                if not revert_refused_options(paths, metric):
+                    loader.save()  # The user corrects the settings that were inferred so far.
+            raise
+        with ignore_read_only():
+            loader.save()
+            confirm_options(paths)
+        return competition
 
-    def _compute_key(self, metric: Metric) -> str:
+    def _compute_metric_key(
+        self, competition: competitions.Competition
+    ) -> tuple[str, dict[str, str]]:
+        """Return a key of the metric's code, columns and files, and the checksums of its files."""
+        evaluator = competition.evaluator
+        metric = evaluator.metric
         fingerprint = predictions.Fingerprint(self._paths.root)
         fingerprint.add("metric", metric)
-        is_built_in = METRICS.get(metric.name) is metric and not fingerprint.modules
-        return metric.name if is_built_in else fingerprint.code_digest
+        if METRICS.get(metric.name) is metric and not fingerprint.modules:
+            return metric.name, {}
+        # Only a call shows which files the function reads. Scoring reports a call that fails.
+        target = evaluator.scoring_targets[0]
+        decisions = target.y_true.copy()
+        if metric.prediction_type == "probability":
+            output_count = evaluator.targets[0].output_count
+            decisions = np.eye(output_count)[decisions] if output_count > 1 else decisions * 1.0
+        with predictions.track_file_reads() as files, suppress(Exception):
+            target.score(decisions)
+        if checksums := predictions.select_input_files(files, self._paths):
+            fingerprint.add("metric files", sorted(checksums.values()))
+        if evaluator.columns:
+            fingerprint.add("metric columns", evaluator.columns)
+            train_path = self._paths.data_directory / str(competition.settings.train)
+            files[str(train_path)] = predictions.compute_checksum(train_path)
+        return fingerprint.code_digest, files
 
     def _compute_recipe_key(self, recipe: search.Recipe) -> str:
         return models.fingerprint_features(recipe.features, self._paths.root).code_key
@@ -154,7 +203,7 @@ class ContextCache:
         recipe = search.Recipe.load(self._paths, settings, run_user_code=False)
         return self._compute_recipe_key(recipe) + ("-edited" if digests.has_user_features else "")
 
-    def _store_keys(self, store: predictions.PredictionStore) -> None:
+    def _store_keys(self, store: predictions.PredictionStore, metric_files: dict[str, str]) -> None:
         stored = StoredContext.read(self._paths)
         digests = RecipeDigests.compute(self._paths)
         updated = replace(
@@ -171,8 +220,10 @@ class ContextCache:
                 data_digest=stored.data_digest
                 if is_same_data
                 else compute_data_digest(self._paths),
+                reader_digest=compute_reader_digest(),
                 context=store.context,
                 metric_keys=metric_keys | {digests.metric: store.context["metric"]},
+                metric_files=predictions.select_input_files(metric_files, self._paths),
             )
         if updated != stored:
             updated.write(self._paths)

@@ -20,7 +20,7 @@ from oofkit.predictions.records import RECORD_FORMAT, PredictionRecord
 from oofkit.predictions.store import PredictionStore
 from oofkit.workspace import format_1
 from oofkit.workspace.format_1 import LegacyState
-from oofkit.workspace.stored_context import RecipeDigests, StoredContext
+from oofkit.workspace.stored_context import RecipeDigests, StoredContext, compute_reader_digest
 
 if TYPE_CHECKING:
     from oofkit.competition import Competition
@@ -82,7 +82,10 @@ def adopt_legacy_records(
         return aliases.setdefault(key, stored_key) if stored_key else aliases.get(key, key)
 
     context = store.context = dict(store.context)
-    context["data"] = resolve_key(context["data"], _find_data_key(store, state, aliases))
+    data_key = context["data"]
+    context["data"] = resolve_key(data_key, _find_data_key(store, state, aliases))
+    if context["data"] != data_key:
+        store.artifact_suffix = f"-{data_key}"
     digests = RecipeDigests.compute(paths)
     if state and state.features_digest == digests.features and state.recipe_key not in adopted_keys:
         stored_recipe_key = state.recipe_key
@@ -126,17 +129,30 @@ def _add_input_files(paths: WorkspacePaths) -> None:
 def _find_data_key(
     store: PredictionStore, state: LegacyState | None, aliases: _Aliases
 ) -> str | None:
-    """Return the format-1 data digest, if the files and settings that gave it are unchanged."""
-    if state is None or state.context["data"] in aliases.values():
-        return None
-    if store.context["data"] != state.context["data"]:
-        if state.data_digest != format_1.compute_data_digest(store.paths):
-            return None
-        logger.info(
-            "This release reads some columns differently. Stored records keep their scores; "
-            "train them again to apply the change."
+    """Return an earlier release's data digest, if the files and settings are unchanged."""
+    paths = store.paths
+    data_key = store.context["data"]
+    stored = StoredContext.read(paths)
+    if state and state.context["data"] not in aliases.values():
+        stored_key = state.context["data"]
+        if stored_key == data_key:
+            return stored_key
+        is_unchanged = state.data_digest == format_1.compute_data_digest(paths)
+    else:
+        stored_key = stored.context.get("data", data_key)
+        is_unchanged = (
+            stored_key != aliases.get(data_key, data_key)
+            and stored.reader_digest != compute_reader_digest()
+            and stored.context["rows"] == store.context["rows"]
+            and stored.matches_data(paths)
         )
-    return state.context["data"]
+    if not is_unchanged:
+        return None
+    logger.info(
+        "This release reads some columns differently. Stored records keep their scores; "
+        "train them again to apply the change."
+    )
+    return stored_key
 
 
 def _find_recipe_key(store: PredictionStore, source_digest: str, aliases: _Aliases) -> str:

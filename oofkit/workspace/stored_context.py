@@ -1,5 +1,6 @@
 """The cache keys of the last load, stored so that reading a workspace parses and runs nothing."""
 
+import sys
 import tomllib
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
@@ -7,7 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from oofkit.file_io import ignore_read_only, read_json, write_json
-from oofkit.hashing import compute_digest, digest_file
+from oofkit.hashing import compute_digest, digest_file, digest_source
 from oofkit.paths import WorkspacePaths
 from oofkit.workspace.recipe_source import digest_definition
 
@@ -20,17 +21,23 @@ class StoredContext:
     ----------
     data_signature, data_digest
         The input files' metadata, and their content. A copy of the workspace changes the first.
+    reader_digest
+        The version of the code that read them.
     context
         The digests of the rows, data, folds and metric.
     recipe_keys, metric_keys
         The key of each version of the recipe's features and metric, by `RecipeDigests` value.
+    metric_files
+        Checksums of the files that the recipe's metric depends on, by path.
     """
 
     data_signature: str = ""
     data_digest: str = ""
+    reader_digest: str = ""
     context: dict[str, str] = field(default_factory=dict)
     recipe_keys: dict[str, str] = field(default_factory=dict)
     metric_keys: dict[str, str] = field(default_factory=dict)
+    metric_files: dict[str, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, paths: WorkspacePaths) -> Self:
@@ -95,16 +102,24 @@ def compute_data_digest(paths: WorkspacePaths) -> str:
     return compute_digest([(path.name, digest_file(path)) for path in files])
 
 
+def compute_reader_digest() -> str:
+    """Return a digest of the code that turns the input files into a competition."""
+    return digest_source("competition")
+
+
 def compute_code_digest(paths: WorkspacePaths) -> str:
     """Return a digest of recipe.py and the modules that it could import."""
-    files = sorted((*paths.root.glob("*.py"), *paths.root.glob("[!.]*/*.py")))
+    # Only an imported package is searched in depth, since a directory may hold a million images.
+    packages = [path.name for path in paths.root.iterdir() if path.name in sys.modules]
+    patterns = ("*.py", "[!.]*/*.py", *(f"{name}/**/*.py" for name in packages))
+    files = sorted({path for pattern in patterns for path in paths.root.glob(pattern)})
     return compute_digest(
         [(path.name, digest_file(path)) for path in files], has_user_recipe(paths)
     )
 
 
 def _list_input_files(paths: WorkspacePaths) -> list[Path]:
-    files = [*paths.data_directory.glob("[!.]*.*"), *paths.folds_directory.glob("*.npy")]
+    files = [*paths.data_directory.glob("[!.]*"), *paths.folds_directory.glob("*.npy")]
     if paths.source_root_marker.exists():
         source_names = read_json(paths.sources_file, {})
         files += [path for path in paths.root.iterdir() if path.name in source_names]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import shutil
 import sys
 import tempfile
@@ -319,3 +320,119 @@ def test_remove_member_names_and_deletes_its_ensembles(cli):
     assert workspace.disk_use()[1] < 500
     with pytest.raises(OofkitError, match="Unknown record 'knn'"):
         workspace.remove("knn")
+
+
+COST_RECIPE = """\
+from pathlib import Path
+import oofkit
+
+def read_factor():
+    return float(Path(__file__).with_name("factor.txt").read_text())
+
+FACTOR = {import_factor}
+
+def compute_cost(y_true, y_pred, columns):
+    return (abs(y_true - y_pred) * columns["cost"]).mean() * {call_factor}
+
+metric = oofkit.custom_metric(compute_cost, greater_is_better=False, needs="value", columns="cost")
+"""
+
+
+@pytest.mark.parametrize("edited_input", ["column", "file at import", "file in the call"])
+def test_cache_edited_input_of_the_metric_rescores_until_undone(edited_input):
+    train, test, sample = make_tables("regression")
+    workspace = create_workspace((train.assign(cost=1), test, sample), "rmse")
+    path = Path("ws/factor.txt")
+    path.write_text("1")
+    is_at_import = edited_input == "file at import"
+    factors = ("read_factor()", "FACTOR") if is_at_import else ("1", "read_factor()")
+    recipe = COST_RECIPE.format(import_factor=factors[0], call_factor=factors[1])
+    Path("ws/recipe.py").write_text(recipe)
+    score = workspace.train("ridge").score
+
+    def write_factor(factor):
+        if edited_input == "column":
+            train.assign(cost=factor).to_csv("ws/data/train.csv", index=False)
+        else:
+            path.write_text(str(factor))
+
+    write_factor(100)
+    assert not Workspace("ws").board()
+    assert workspace.train("ridge").score == pytest.approx(100 * score)
+    write_factor(1)
+    assert workspace.train("ridge").cached
+    assert "ridge" in get_leaderboard_names(Workspace("ws"))
+
+
+@pytest.mark.parametrize("directory", [".cache/kagglehub", ".config/team"])
+def test_cache_edited_file_in_a_home_cache_retrains(directory):
+    path = Path.home() / directory / "columns.csv"
+    path.parent.mkdir(parents=True)
+    workspace = make_workspace()
+    Path("ws/recipe.py").write_text(
+        "import pandas as pd\n"
+        f"def features(table): return table[list(pd.read_csv({str(path)!r}))]\n"
+    )
+    path.write_text("b\n")
+    score = workspace.train("logistic").score
+    path.write_text("a,b\n")
+    assert workspace.train("logistic").score > score + 0.1
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "NAME = 'COLUMN_NAME'\ndef features(table): return table[[os.environ[NAME]]]",
+        "def read(name): return os.getenv(name)\n"
+        "def features(table): return table[[read('COLUMN_NAME')]]",
+    ],
+)
+def test_cache_changed_variable_with_an_indirect_name_retrains(monkeypatch, source):
+    make_workspace()
+    Path("ws/recipe.py").write_text(f"import os\n{source}\n")
+    monkeypatch.setenv("COLUMN_NAME", "b")
+    score = Workspace("ws").train("logistic").score
+    monkeypatch.setenv("COLUMN_NAME", "a")
+    assert Workspace("ws").train("logistic").score > score + 0.1
+
+
+def test_cache_edited_module_of_a_subpackage_retrains():
+    workspace = make_workspace()
+    path = Path("ws/team/inputs/columns.py")
+    path.parent.mkdir(parents=True)
+    Path("ws/recipe.py").write_text(
+        "from team.inputs.columns import NAMES\ndef features(table): return table[NAMES]\n"
+    )
+    path.write_text("NAMES = ['b']")
+    score = workspace.train("logistic").score
+    path.write_text("NAMES = ['a']")
+    assert workspace.train("logistic").score > score + 0.1
+
+
+def test_cache_edit_of_integers_below_float_precision_retrains():
+    train, test, sample = make_tables()
+    workspace = create_workspace((train.assign(key=2**60), test.assign(key=2**60), sample), "auc")
+    workspace.train("knn")
+    train.assign(key=2**60 + train.y).to_csv("ws/data/train.csv", index=False)
+    assert not workspace.train("knn").cached
+
+
+def test_cache_source_edited_with_its_size_and_time_kept_is_copied_again():
+    workspace = make_workspace()
+    path = Path("ws-files/train.csv")
+    status = path.stat()
+    path.write_text(path.read_text().replace("red", "tan"))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    Workspace.create("ws-files", "ws")
+    assert "tan" in set(workspace.competition.train.colour)
+
+
+def test_train_with_a_new_feature_function_reports_no_version_change():
+    workspace = make_workspace()
+    workspace.train("knn")
+    Path("ws/recipe.py").write_text(
+        "import numpy as np\ndef features(table): return table.assign(c=np.square(table.a))\n"
+    )
+    changes = workspace.train("knn").changes
+    assert "features changed" in changes
+    assert not [change for change in changes if "version" in change]

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 from helpers import create_workspace, make_tables, make_workspace, write_tables
 
-from oofkit import OofkitError, Workspace
+from oofkit import OofkitError
 
 
 @pytest.mark.parametrize(

@@ -77,3 +77,41 @@ def test_download_failed_metric_lookup_is_retried(cli, fake_kaggle, monkeypatch)
         cli("download", "my-competition", expected_error="--metric")
     cli("download", "my-competition")
     assert Workspace("my-competition").competition.settings.metric == "auc"
+
+
+@pytest.mark.parametrize(
+    ("option", "expected_error"),
+    [
+        ("--target=missing", "Unknown column of train.csv 'missing'"),
+        ("--target=a", "a has 283 classes"),
+        ("--id=missing", "Unknown column of test.csv 'missing'"),
+        ("--id=colour", "duplicate ids"),
+        ("--metric=missing", "Unknown metric"),
+        ("--metric=auc", "y has 297 classes"),
+    ],
+)
+def test_run_with_refused_option_leaves_the_settings(cli, option, expected_error):
+    metric = "rmse" if option == "--metric=auc" else "auc"
+    workspace = make_workspace("regression" if metric == "rmse" else "binary")
+    workspace.train("knn")
+    settings = Path("ws/competition.toml").read_text()
+    cli("run", "--dir=ws", "--models=knn", option, expected_error=expected_error)
+    assert Path("ws/competition.toml").read_text() == settings
+    assert Workspace("ws").train("knn").cached
+
+
+@pytest.mark.parametrize("target", ["missing", "a"])
+def test_download_with_refused_target_keeps_only_the_metric(cli, target):
+    source = write_tables(Path("files"), *make_tables())
+    cli("download", source, "--dir=ws", "--metric=auc", "--target", target, expected_error=target)
+    assert Workspace("ws").competition.settings.target == ["y"]
+
+
+def test_download_refused_for_its_data_keeps_the_options(cli):
+    train, test, _ = make_tables()
+    tables = (train.assign(z=train.y, day="01/02/2024"), test.assign(day="01/02/2024"), None)
+    source = write_tables(Path("files"), *tables)
+    cli("download", source, "--dir=ws", "--metric=auc", "--target=z", expected_error="date_order")
+    with Path("ws/competition.toml").open("a") as file:
+        file.write('date_order = "day-first"\n')
+    assert Workspace("ws").competition.settings.target == ["z"]
