@@ -6,7 +6,7 @@ import io
 import re
 from collections import Counter
 from dataclasses import dataclass
-from itertools import product, zip_longest
+from itertools import zip_longest
 
 from oofkit.competition.readers.csv_annotations import Content, Row, find_footer, is_caption
 from oofkit.competition.readers.limits import validate_size
@@ -126,16 +126,15 @@ def detect_layout(content: Content, filename: str) -> CsvLayout:
         for index, name in enumerate(header)
         if index and not name and any(any(row[index : index + 1]) for row in body)
     ]
-    data_rows = head.rows[header_index + 1 :]
-    columns = _count_number_cells([row for row in data_rows if row not in footer_rows])
+    data_rows = [row for row in head.rows[header_index + 1 :] if row not in footer_rows]
     return CsvLayout(
         head.delimiter,
         header,
         start,
         stop,
         line_count + 1,
-        *_detect_decimal(columns, head.delimiter),
-        _detect_null_value(columns),
+        *_detect_decimal(data_rows, head.delimiter),
+        _detect_null_value(data_rows, numeric_indices),
         numeric_indices,
         notes,
         is_padded=f"{head.delimiter} " in lines[line_count - 1],
@@ -261,37 +260,41 @@ def _find_numeric_indices(rows: list[Row]) -> list[int]:
     return numeric_indices
 
 
-def _count_number_cells(rows: list[Row]) -> list[Counter[str]]:
-    """Return the cell counts of each column in which most values are numbers, if it has any."""
-    columns = []
-    for cells in map(Counter, zip_longest(*rows, fillvalue="")):
-        values = [cell for cell in cells if cell.lower() not in MISSING_VALUE_MARKERS]
-        if 2 * sum(not NUMBER_PATTERN.fullmatch(cell) for cell in values) <= len(values):
-            columns.append(cells)
-    return columns
-
-
-def _detect_decimal(columns: list[Counter[str]], delimiter: str) -> tuple[str | None, str]:
+def _detect_decimal(rows: list[Row], delimiter: str) -> tuple[str | None, str]:
     """Return the decimal separator that the file establishes, or None, and the likely one."""
     if delimiter == ",":
         return ".", "."
     counts = Counter[str]()
     established = set()
-    for cells, (decimal, pattern) in product(columns, _FRACTION_PATTERN_BY_DECIMAL.items()):
-        if any(map(_LIST_PATTERN.fullmatch, cells)):
-            continue
-        fractions = [cell for cell in cells if decimal in cell and pattern.fullmatch(cell)]
-        # A semicolon suggests decimal commas. With another delimiter, the values must also vary.
-        count = sum(map(cells.__getitem__, fractions)) if delimiter == ";" else len(fractions)
-        if count >= (1 if decimal == "." else MIN_DECIMAL_ROW_FRACTION * cells.total()):
-            established.add(decimal)
-        if decimal in established or delimiter == ";":
-            counts[decimal] += len(fractions)
+    for cells in map(Counter, zip_longest(*rows, fillvalue="")):
+        values = [cell for cell in cells if cell.lower() not in MISSING_VALUE_MARKERS]
+        for decimal, pattern in _FRACTION_PATTERN_BY_DECIMAL.items():
+            fractions = [cell for cell in values if decimal in cell and pattern.fullmatch(cell)]
+            if not (fractions and _resembles_numbers(values)):
+                continue
+            # A semicolon suggests decimal commas. With another delimiter, they must also vary.
+            count = sum(map(cells.__getitem__, fractions)) if delimiter == ";" else len(fractions)
+            if decimal == "." or count >= MIN_DECIMAL_ROW_FRACTION * cells.total():
+                established.add(decimal)
+            if decimal in established or delimiter == ";":
+                counts[decimal] += len(fractions)
     likely_decimal = "," if counts[","] > counts["."] else "."
     return likely_decimal if likely_decimal in established else None, likely_decimal
 
 
-def _detect_null_value(columns: list[Counter[str]]) -> str:
-    counts = {value: sum(cells[value] for cells in columns) for value in CSV_NULL_VALUES}
-    value = max(counts, key=counts.__getitem__)
+def _resembles_numbers(values: list[str]) -> bool:
+    word_count = sum(not NUMBER_PATTERN.fullmatch(value) for value in values)
+    return 2 * word_count <= len(values) and not any(map(_LIST_PATTERN.fullmatch, values))
+
+
+def _detect_null_value(rows: list[Row], numeric_indices: list[int]) -> str:
+    null_values = set(CSV_NULL_VALUES)
+    counts = Counter(
+        row[index]
+        for row in rows
+        if not null_values.isdisjoint(row)
+        for index in numeric_indices
+        if index < len(row)
+    )
+    value = max(CSV_NULL_VALUES, key=counts.__getitem__)
     return "" if any(map(counts.get, NAN_SPELLINGS)) else value

@@ -69,10 +69,11 @@ class CsvRowParser:
             raise UnicodeError
         columns = dict(zip(table.column_names, table.columns, strict=True))
         reparse = partial(self._parse_buffer, rows, has_quotes=has_quotes or not is_regular)
-        if names := [n for n in columns if n not in string_columns and _may_be_typed(columns[n])]:
+        marker_counts = {n: _count_markers(columns[n]) for n in columns if n not in string_columns}
+        if names := [name for name, count in marker_counts.items() if count]:
             retyped = reparse((), names=names, null_values=CSV_NULL_VALUES)
-            self.mixed_missing_columns = [n for n in names if retyped[n].type != pa.string()]
-            columns |= {name: retyped[name] for name in self.mixed_missing_columns}
+            columns |= {name: retyped[name] for name in names}
+            self.mixed_missing_columns = [name for name in names if marker_counts[name] > 1]
         if names := [
             name
             for name, column in columns.items()
@@ -230,14 +231,14 @@ def contains_hexadecimals(content: Content, start: int) -> bool:
     return False
 
 
-def _may_be_typed(column: pa.ChunkedArray) -> bool:
-    """Return whether a column may be text only because of its missing-value markers."""
+def _count_markers(column: pa.ChunkedArray) -> int:
+    """Return the distinct missing-value markers of a column that they alone may have made text."""
     if column.type != pa.string():
-        return False
+        return 0
     values = set(column[:MAX_INSPECTED_CELLS].to_pylist()).difference(CSV_NULL_VALUES)
-    return all(re.match(r"(?i)[\d\s.,+-]|true|false|inf", value) for value in values) and bool(
-        pc.any(pc.is_in(column, pa.array(CSV_NULL_VALUES))).as_py()
-    )
+    if not all(re.match(r"(?i)[\d\s.,+-]|true|false|inf", value) for value in values):
+        return 0
+    return len(pc.unique(column.filter(pc.is_in(column, pa.array(CSV_NULL_VALUES)))))
 
 
 def _has_empty_rows(table: pa.Table) -> bool:

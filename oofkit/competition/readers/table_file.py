@@ -63,7 +63,7 @@ class TableFile:
     delimiter : str or None
         None unless the file is delimited text.
     mixed_missing_columns : set of str
-        The columns in which `read` found null under another spelling than the file's usual one.
+        The columns in which `read` found several spellings of null.
     notes : list of str
         Descriptions of what was skipped or repaired.
     """

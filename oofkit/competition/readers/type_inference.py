@@ -138,7 +138,7 @@ def _holds_integer_strings(cells: ColumnCells) -> bool:
 
 
 def _may_hold_compact_dates(cells: ColumnCells) -> bool:
-    head = cells.column[:1000].cast(pa.float64(), safe=False)
+    head = cells.column[:1000]
     return (pc.max(head).as_py() or 0) >= MIN_COMPACT_DATE and _is_frequent(
         dates.match_dates(cells.sample)
     )
