@@ -33,6 +33,7 @@ class WorkspacePaths:
         self.keys_file = self.state_directory / "keys.json"
         self.download_marker = self.state_directory / "download.json"
         self.source_root_marker = self.state_directory / "in-place"
+        self.evaluation_api_marker = self.state_directory / "evaluation-api"
         self.untrusted_recipe_marker = self.state_directory / "untrusted-recipe"
 
     def get_state_file(self, name: str) -> Path:

@@ -1,6 +1,5 @@
 """Deterministic row subsampling, for statistics that do not need every row."""
 
-import math
 from functools import lru_cache
 
 import numpy as np
@@ -11,17 +10,13 @@ MAX_CACHED_SUBSAMPLES = 32
 
 @lru_cache(MAX_CACHED_SUBSAMPLES)
 def subsample_rows(row_count: int, max_rows: int) -> NDArray[np.intp] | slice:
-    """Return an indexer of at most `max_rows` rows: one from each of equal, consecutive blocks.
+    """Return an indexer of `max_rows` random rows in their order, or of all if there are no more.
 
-    The offset within a block is random. With a fixed offset, a stride that shares a factor with
-    the series count of a sorted panel would skip whole series.
+    A stride would skip whole series of a sorted panel, if it shared a factor with their count.
     """
     if row_count <= max_rows:
         return slice(None)
-    stride = math.ceil(row_count / max_rows)
-    blocks = np.arange(row_count // stride)
-    # NumPy freezes only this generator's stream.
-    indices = blocks * stride + np.random.RandomState(0).randint(stride, size=len(blocks))
+    indices = np.sort(np.random.default_rng(0).choice(row_count, max_rows, replace=False))
     indices.flags.writeable = False
     return indices
 

@@ -1,5 +1,6 @@
 from . import kaggle as kaggle
 from . import readers as readers
+from .calendar_cycles import find_unvalidated_terms as find_unvalidated_terms
 from .competition import Competition as Competition
 from .files import CompetitionFiles as CompetitionFiles
 from .files import find_competition_files as find_competition_files
@@ -9,6 +10,7 @@ from .ids import validate_unique_ids as validate_unique_ids
 from .ingestion import BUNDLED_DIRECTORY as BUNDLED_DIRECTORY
 from .ingestion import Source as Source
 from .ingestion import ingest_files as ingest_files
+from .ingestion import list_ingested_names as list_ingested_names
 from .labels import normalize_label as normalize_label
 from .loader import CompetitionLoader as CompetitionLoader
 from .panel import Frequency as Frequency

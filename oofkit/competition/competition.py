@@ -130,7 +130,7 @@ class Competition:
     @cached_property
     def summary(self) -> list[str]:
         """The run summary's lines: the id, target, metric and folds, and anything excluded."""
-        features = self.train.drop(columns=self.id_feature_name or [])
+        features = self.table.drop(columns=self.id_feature_name or [])
         return summarize_competition(
             self.settings,
             self.evaluator,

@@ -102,6 +102,10 @@ def _infer_strategy(
     train = table.iloc[: len(y)]
     test = table.iloc[len(y) :]
     times, ambiguous_times = _find_time_columns(train, test, y, id_name)
+    if not times and ordering.is_placeholder(len(test), len(train)):
+        values = _infer_from_train(train, y, id_name)
+        reason = f"train suggests that, and the {len(test)} rows of test are too few to tell"
+        return values or {"kind": "stratified" if can_stratify else "plain"}, reason
     if not times:
         features = table.drop(columns=[id_name] if id_name in table else [])
         duplicate_fraction = features.shape[1] and measure_excess_duplicates(features, len(y))
@@ -124,6 +128,32 @@ def _infer_strategy(
     return {"kind": "time", "column": name, "count": count}, "test is later than train"
 
 
+def _infer_from_train(train: pd.DataFrame, y: Array, id_name: str | None) -> dict[str, Any]:
+    """Return time or group folds if train's own order or keys suggest them, or else nothing.
+
+    The last fifth of the file stands in for test. A key that is spread over the file counts if it
+    is an identifier, since grouping needlessly costs less than letting a group leak.
+    """
+    start = len(train) - len(train) // DEFAULT_FOLD_COUNT
+    head, tail = train.iloc[:start], train.iloc[start:]
+    for name in _find_time_columns(head, tail, y[:start], id_name)[0]:
+        if train[name].dtype.kind == "M" or ordering.is_named_time(
+            train[name], y, numbers_rows=False
+        ):
+            count = min(DEFAULT_FOLD_COUNT, train[name].nunique() - 1)
+            return {"kind": "time", "column": name, "count": count}
+    if group := _find_group_column(head, tail):
+        return {"kind": "group", "column": group[0], "part": group[1]}
+    for name, column in train.items():
+        is_code = column.dtype.kind == "O" and column.iloc[:PREVIEW_ROWS].str.contains(r"\d").all()
+        # An entity has fewer rows than there are entities, unlike a category.
+        if (is_code or ordering.has_id_name(name)) and len(train) ** 0.5 < column.nunique() <= len(
+            train
+        ) / 2:
+            return {"kind": "group", "column": name, "part": "whole"}
+    return {}
+
+
 def get_group_keys(column: pd.Series, part: str) -> pd.Series:
     """Return each row's group: its value, its day, or its text before the last `_` or `-`."""
     if part == "day":
@@ -140,11 +170,11 @@ def _find_time_columns(
     ranks = {}
     ambiguous = []
     for name, column in train.items():
-        is_named_time = ordering.has_time_name(name)
-        is_id = name == id_name or ordering.has_id_name(name)
-        if is_id and not is_named_time and column.dtype.kind != "M":
-            continue
         if not ordering.is_test_later(column, test[name]):
+            continue
+        is_id = name == id_name or ordering.has_id_name(name)
+        is_named_time = ordering.is_named_time(column, y, numbers_rows=is_id)
+        if is_id and not is_named_time and column.dtype.kind != "M":
             continue
         ordinals = ordering.to_ordinals(column)
         if ordinals is None or np.isnan(ordinals).mean() > ordering.MAX_MISSING_FRACTION:

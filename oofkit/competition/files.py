@@ -26,11 +26,12 @@ _FILENAME_PATTERNS = {
 
 @dataclass(frozen=True)
 class CompetitionFiles:
-    """The tables of a competition, and the names of the files that no setting refers to."""
+    """The tables of a competition, and the files that a setting does or does not refer to."""
 
     train: TableFile
     test: TableFile
     sample: TableFile | None
+    used_names: list[str]
     unused_names: list[str]
 
 
@@ -57,7 +58,9 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
     }
     stems = {_get_stem(name) for name in used_names if isinstance(name, str)}
     unused_names = [n for n in names if _get_stem(n) not in stems and not n.endswith(".txt")]
-    return CompetitionFiles(train, test, sample, unused_names)
+    return CompetitionFiles(
+        train, test, sample, sorted(n for n in used_names if isinstance(n, str)), unused_names
+    )
 
 
 def open_data_file(paths: WorkspacePaths, name: str, settings: Settings) -> TableFile:

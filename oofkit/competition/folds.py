@@ -103,7 +103,7 @@ class FoldAssigner:
         notes = [f"Validation: {_describe_folds(folds, plan)}, because {reason}."]
         if folds.is_backtest and times is not None:
             notes += describe_backtest(folds, int(times.max()) + 1)
-        return Validation(folds, plan, self._build_panel(folds), notes)
+        return Validation(folds, plan, self._build_panel(folds, plan), notes)
 
     def save(self) -> None:
         """Store new fold assignments, and inferred settings as if they had been declared."""
@@ -115,11 +115,14 @@ class FoldAssigner:
             write_json(self.paths.get_state_file(INFERENCE_FILENAME), self._inference)
             write_settings(self.paths, {"folds": self._inference["folds"]})
 
-    def _build_panel(self, folds: FoldSettings) -> Panel | None:
+    def _build_panel(self, folds: FoldSettings, plan: CVPlan) -> Panel | None:
         if folds.series is None or not (folds.column and folds.frequency and folds.horizon):
             return None
         frequency = Frequency.parse(folds.frequency)
-        panel = Panel(folds.column, tuple(folds.series), frequency, folds.horizon, folds.gap)
+        steps = 0 if plan.times is None else plan.times[plan.median_split.train_indices].max() + 1
+        panel = Panel(
+            folds.column, tuple(folds.series), frequency, folds.horizon, folds.gap, int(steps)
+        )
         is_visible = set(panel.columns) <= set(self.feature_names)
         return panel if is_visible and self.targets[0].task_type == TaskType.REGRESSION else None
 

@@ -5,8 +5,10 @@ import ntpath
 import re
 import tempfile
 import unicodedata
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, Self
@@ -19,7 +21,7 @@ from oofkit.competition.readers.archives import (
 )
 from oofkit.competition.readers.limits import TABLE_SUFFIXES, validate_size
 from oofkit.errors import OofkitError
-from oofkit.file_io import read_json, write_json
+from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.hashing import digest_file
 from oofkit.paths import WorkspacePaths, is_workspace
 
@@ -85,6 +87,8 @@ def ingest_files(
     """
     entries = _read_source_entries(paths)
     sources = _list_sources(source_path, paths, entries)
+    if _has_evaluation_api(source_path, sources.values()):
+        write_bytes(paths.evaluation_api_marker, b"")
     signatures = {key: _get_signature(path) for key, path in sources.items()}
     if all(_is_current(entries.get(key), signatures[key], paths) for key in sources):
         return
@@ -123,6 +127,24 @@ def ingest_files(
         entries.pop(key, None)  # The latest entry must come last, where its digests prevail.
         entries[key] = {_SIGNATURE_KEY: signatures[key], _DIGESTS_KEY: digests}
     write_json(paths.sources_file, entries)
+
+
+def list_ingested_names(paths: WorkspacePaths) -> set[str]:
+    """Return the files in the data directory that came with the competition."""
+    return {name for entry in _read_source_entries(paths).values() for name in entry[_DIGESTS_KEY]}
+
+
+def _has_evaluation_api(source_path: Path, files: Iterable[Path]) -> bool:
+    """Return whether the source has the package that serves a competition's hidden rows."""
+    names = [path.name for pattern in ("*/", "*/*/") for path in source_path.glob(pattern)]
+    for path in files:
+        with suppress(zipfile.BadZipFile):  # Extraction reports it.
+            if path.suffix.lower() == ".zip":
+                with zipfile.ZipFile(path) as archive:
+                    names += [part for name in archive.namelist() for part in name.split("/")]
+    return (
+        "kaggle_evaluation" in names or WorkspacePaths(source_path).evaluation_api_marker.exists()
+    )
 
 
 def _make_no_table_error(source_path: Path) -> OofkitError:

@@ -6,7 +6,12 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from oofkit.competition.ordering import MIN_UNIQUE_FRACTION, is_row_counter, is_test_later
+from oofkit.competition.ordering import (
+    MIN_UNIQUE_FRACTION,
+    is_placeholder,
+    is_row_counter,
+    is_test_later,
+)
 from oofkit.competition.readers import parsers
 from oofkit.metrics import Array, TargetSchema
 from oofkit.sampling import subsample_rows
@@ -23,14 +28,19 @@ SIGNIFICANCE_LEVEL = 0.01
 def find_leaking_columns(train: pd.DataFrame, test: pd.DataFrame, y: Array) -> dict[str, str]:
     """Return the columns that no model should see, each with the reason."""
     reasons = {}
+    # A few rows that continue train's dates are a short forecast, not examples.
+    is_example = is_placeholder(len(test), len(train)) and not any(
+        is_test_later(column, test[name])
+        for name, column in train.select_dtypes("datetime").items()
+    )
     for name, column in train.items():
         test_column = test[name]
-        if _is_empty(test_column):
+        if _is_empty(test_column) and not is_example:
             # A sparse column can be empty by chance in a test file of a few rows.
             missing_fraction = column.isna().mean()
             if missing_fraction < 1 and missing_fraction ** len(test) < SIGNIFICANCE_LEVEL:
                 reasons[name] = "empty in test"
-        elif is_row_counter(column, test_column, y):
+        elif not _is_empty(test_column) and is_row_counter(column, test_column, y):
             reasons[name] = "row counter"
     return reasons
 

@@ -6,6 +6,7 @@ import string
 import numpy as np
 import pandas as pd
 
+from oofkit.competition.readers.source_table import split_words
 from oofkit.metrics import Array
 from oofkit.sampling import subsample_rows
 
@@ -19,19 +20,38 @@ MIN_UNIQUE_FRACTION = 0.95
 MIN_COUNTER_ROWS = 20
 MIN_UNIT_STEP_FRACTION = 0.3
 MIN_DRIFT_Z_SCORE = 3
-_TIME_WORDS_PATTERN = re.compile(
-    r"(?i:date|time|year|month|week|day|hour|period|quarter|season|epoch)"
-    r"|(?i:(^|[^a-z])(era|dt|ts|t|step))([^a-z]|$)|[a-z](DT|TS)$"
-)
+# Example files have from 3 to 20 rows. A small table's real test file is a larger part of it.
+MAX_PLACEHOLDER_ROWS = 20
+MAX_PLACEHOLDER_FRACTION = 0.05
+_TIME_UNIT_PATTERN = "date|time|year|month|week|day|hour|period|quarter|season|epoch"
+_TIME_WORD_PATTERN = re.compile(rf"({_TIME_UNIT_PATTERN}|of|stamp|step)+s?|era|dt|ts|t")
+_COUNTER_WORDS = {"id", "idx", "index", "key", "no", "nr", "num", "number"}
 _ID_WORDS_PATTERN = re.compile(
     r"(?i:(^|[^a-z])(id|idx|index|row|rownames?|key|no|nr|serial|record))([^a-z]|$)"
     r"|[a-z](Id|ID|No|Key)$"
 )
 
 
-def has_time_name(name: str) -> bool:
-    """Return whether a column name suggests a time. Names only break ties that the data leaves."""
-    return _TIME_WORDS_PATTERN.search(name) is not None
+def is_named_time(column: pd.Series, y: Array, *, numbers_rows: bool) -> bool:
+    """Return whether a column's name suggests a time, and its values do not contradict that.
+
+    If the column `numbers_rows`, all of its name must say so, as `day_id` does. Otherwise one word
+    suffices. Any weaker hint, as in `saledate` or `candidate_id`, needs a target that drifts.
+    """
+    name = str(column.name)
+    words = [word for word in split_words(name) if word not in _COUNTER_WORDS]
+    matches = [word != "of" and bool(_TIME_WORD_PATTERN.fullmatch(word)) for word in words]
+    if any(matches) and (all(matches) or not numbers_rows):
+        return True
+    if not (any(matches) or re.search(_TIME_UNIT_PATTERN, name.lower())):
+        return False
+    ordinals = to_ordinals(column)
+    return ordinals is not None and has_target_drift(ordinals, y[:, 0])
+
+
+def is_placeholder(test_count: int, train_count: int) -> bool:
+    """Return whether test has only the few example rows that a notebook competition publishes."""
+    return test_count <= min(MAX_PLACEHOLDER_ROWS, MAX_PLACEHOLDER_FRACTION * train_count)
 
 
 def has_id_name(name: str) -> bool:
@@ -110,7 +130,9 @@ def is_row_counter(train: pd.Series, test: pd.Series, y: Array) -> bool:
     is_increasing = (np.diff(preview) > 0).mean() >= MIN_UNIQUE_FRACTION
     is_later = is_test_later(train, test)
     test_preview = _parse_counter(test.iloc[:PREVIEW_ROWS])
-    if test_preview is None or (is_later and has_time_name(name)):
+    if test_preview is None:
+        return False
+    if is_later and is_named_time(train, y, numbers_rows=has_id_name(name)):
         return False
     is_test_increasing = bool((np.diff(test_preview) > 0).all())
     has_split_prefix = train.dtype.kind == "O" and len({_get_prefix(train), _get_prefix(test)}) > 1
@@ -124,7 +146,7 @@ def is_row_counter(train: pd.Series, test: pd.Series, y: Array) -> bool:
     if (steps > 0).mean() < MIN_UNIQUE_FRACTION:
         return False
     if (steps == 1).mean() >= MIN_UNIT_STEP_FRACTION:
-        return not has_time_name(name)
+        return not is_named_time(train, y, numbers_rows=True)
     # With larger steps it could be a time, unless its name or the order of the labels says not.
     labels = y[order, 0]
     is_sorted_by_class = (

@@ -1,7 +1,7 @@
 """The structure of a forecasting competition: series that are observed at regular time steps."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pandas as pd
@@ -83,6 +83,8 @@ class Panel:
         The number of steps to forecast.
     gap : int
         The number of steps between the last observed step and the first forecast step.
+    validated_steps : int
+        The history of the median fold. It decides the seasonal terms of all folds and the refit.
     """
 
     time_column: str
@@ -90,6 +92,7 @@ class Panel:
     frequency: Frequency
     horizon: int
     gap: int
+    validated_steps: int = field(default=0, repr=False)
 
     @property
     def columns(self) -> list[str]:

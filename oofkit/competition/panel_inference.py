@@ -15,6 +15,7 @@ from oofkit.competition.panel import (
     mask_outlying_steps,
 )
 from oofkit.metrics import Array
+from oofkit.sampling import subsample_rows
 
 MIN_HISTORY_STEPS = 8
 MIN_MONTH_DAYS = 28
@@ -122,8 +123,8 @@ def _encode_keys(table: pd.DataFrame, keys: list[str]) -> Array:
 def _find_series_keys(table: pd.DataFrame, steps: Array, train_count: int) -> list[str] | None:
     """Return the fewest columns that leave one row per series and step, or None."""
     distinct_steps = np.unique(steps[~np.isnan(steps)])
-    stride = len(distinct_steps) // KEY_SEARCH_STEPS + 1
-    is_sampled = np.isin(steps, distinct_steps[::stride])
+    sampled_steps = distinct_steps[subsample_rows(len(distinct_steps), KEY_SEARCH_STEPS)]
+    is_sampled = np.isin(steps, sampled_steps)
     step_codes = np.unique_inverse(steps[is_sampled]).inverse_indices
     step_count = step_codes.max() + 1
     codes = {}

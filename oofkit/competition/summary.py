@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from oofkit.competition.calendar_cycles import find_unvalidated_terms
 from oofkit.competition.leakage import find_perfect_predictors
 from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
@@ -17,11 +18,12 @@ def summarize_competition(
     settings: Settings,
     evaluator: Evaluator,
     schema: SubmissionSchema,
-    features: pd.DataFrame,
+    table: pd.DataFrame,
     test_count: int,
     notes: Sequence[str],
 ) -> list[str]:
-    """Return the summary's lines. `features` are the training rows as models see them."""
+    """Return the summary's lines. `table` has the training rows first, as models see them."""
+    features = table.iloc[: len(evaluator.y)]
     targets = evaluator.targets
     id_text = " and ".join(settings.id_columns) or "row number"
     task = targets[0].task_type.value
@@ -45,6 +47,11 @@ def summarize_competition(
             if count
         )
         lines.append(f"Trained and scored on their labeled rows only: {format_list(counts)}.")
+    if terms := find_unvalidated_terms(table, evaluator.cv_plan):
+        lines.append(
+            f"Withheld from the models, since most folds have less than one whole cycle: "
+            f"{format_list(terms, 8)}."
+        )
     if schema.copied_columns:
         lines.append(
             f"Copied to the submission, not predicted: {format_list(schema.copied_columns)}."

@@ -1,7 +1,9 @@
 """Type and join a competition's rows, and apply the same steps to new rows."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +28,8 @@ from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.errors import OofkitError, format_list
 from oofkit.paths import WorkspacePaths
+
+logger = logging.getLogger("oofkit")
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,9 +78,16 @@ class RowParser:
                 f"the columns of {settings.test}."
             )
         source_table = read_source_table(file, columns, [*id_names, *schema.copied_columns])
-        frame = build_typed_frame(
-            [source_table], columns, settings.date_order, self.column_types
-        ).frame
+        typed = build_typed_frame([source_table], columns, settings.date_order, self.column_types)
+        frame = typed.frame
+        for name in typed.column_notes:
+            if frame[name].isna().all():
+                raise OofkitError(
+                    f"{' '.join(typed.column_notes[name])} No value of {name} remains, so "
+                    f"nothing was predicted. Spell it as in {settings.train}."
+                )
+        for note in chain(*typed.column_notes.values()):
+            logger.warning("%s", note)
         for side_table in self.side_tables:
             frame = side_table.join(frame)
         frame = append_date(frame, time_name)

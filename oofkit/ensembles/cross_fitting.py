@@ -1,12 +1,13 @@
 """Fit any ensembler on every target, and predict each fold from its training folds."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from oofkit.ensembles.base import Ensembler, FittedEnsembler
+from oofkit.ensembles.base import Ensembler, FittedEnsembler, WeightedSum
 from oofkit.ensembles.links import Link, RankTransform, validate_link
 from oofkit.ensembles.prediction_matrix import (
     LazyPredictions,
@@ -42,6 +43,19 @@ class FittedEnsemble:
 
     ensembler: Ensembler
     targets: list[_FittedTarget]
+
+    @classmethod
+    def average(cls, fits: Sequence[FittedEnsemble]) -> FittedEnsemble:
+        """Combine the fits of several repeats: weighted sums by their mean, others by the first."""
+        targets = []
+        for target, *others in zip(*(fit.targets for fit in fits), strict=True):
+            sums: list[Any] = [item.fitted for item in (target, *others)]
+            if others and isinstance(target.fitted, WeightedSum):
+                weights = np.mean([item.weights for item in sums], axis=0)
+                bias = np.mean([item.bias for item in sums], axis=0)
+                target = replace(target, fitted=replace(target.fitted, weights=weights, bias=bias))
+            targets.append(target)
+        return cls(fits[0].ensembler, targets)
 
     @property
     def weights(self) -> Array:

@@ -80,6 +80,7 @@ class LinearStack(Ensembler):
                 hessians,
                 len(matrix),
                 target.is_classification,
+                objective.estimate_dispersion(current),
             )
             if improvement > PENALTY_TOLERANCE:
                 penalties, _ = model.select_penalties(is_non_negative=not self.negative)

@@ -17,6 +17,8 @@ MIN_DISAGREEMENT_FRACTION = 1e-4
 CLASS_BIAS_PENALTY = 4.0
 # A normal prior with standard deviation 2, which bounds the weights when the classes are separable.
 MIN_LOGISTIC_PENALTY = 0.25
+# A standard normal prior. Without it, a nearly constant member can get a weight in the hundreds.
+MIN_REGRESSION_PENALTY = 1.0
 MIN_PENALTY_SCALE = 0.01
 # The expansion is not trusted where it predicts a greater relative increase in the loss.
 MAX_LOSS_INCREASE = 0.5
@@ -40,7 +42,9 @@ class QuadraticModel:
     member_count : int
         Number of weights.
     is_logistic : bool
-        The loss is a negative log-likelihood of classes, whose weights need a minimum penalty.
+        The loss is a negative log-likelihood of classes, whose scale the weights calibrate.
+    dispersion : float
+        The divisor that makes the loss at `center` a negative log-likelihood.
     """
 
     center: Array
@@ -49,6 +53,7 @@ class QuadraticModel:
     hessians: Array
     member_count: int
     is_logistic: bool
+    dispersion: float
 
     def select_penalties(self, *, is_non_negative: bool) -> tuple[Array, float]:
         """Return the best `(params,)` penalties, and their cross-validated change in loss."""
@@ -66,6 +71,11 @@ class QuadraticModel:
             scales = (block.diagonal() / max(curvature, MIN_CURVATURE)).clip(MIN_PENALTY_SCALE, 1)
             candidates[:, : self.member_count] += MIN_LOGISTIC_PENALTY
             candidates[:, : self.member_count] *= scales
+        else:
+            best_fit = self._solve_path(gradient, hessian, candidates[-1:], is_non_negative=False)
+            change = self._estimate_changes(best_fit, gradient, hessian)[0] / (self.loss or 1)
+            dispersion = self.dispersion * max(1 + change, 0)
+            candidates[:, : self.member_count] += MIN_REGRESSION_PENALTY * dispersion
         solve_path = partial(
             self._solve_path, penalties=candidates, is_non_negative=is_non_negative
         )

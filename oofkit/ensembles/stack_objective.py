@@ -82,8 +82,10 @@ class StackObjective:
             probabilities = from_logits(margin)
             loss = log_loss(self.target.y_true, probabilities, self._row_weights) * len(margin)
             return Iterate(params, probabilities, loss)
-        squares = np.square(margin - self.target.y_true)
-        losses = squares / 2 if self.is_quadratic else np.sqrt(squares + self._smoothing**2)
+        residuals = margin - self.target.y_true
+        losses = np.square(residuals) / 2
+        if not self.is_quadratic:
+            losses = np.hypot(residuals, self._smoothing) + self.target.metric.asymmetry * residuals
         return Iterate(params, margin, float(self._row_weights @ losses))
 
     def estimate_dispersion(self, iterate: Iterate) -> float:
@@ -147,7 +149,9 @@ class StackObjective:
         if self.target.is_classification:
             return predictions - encode_one_hot(self.target.y_true, predictions)
         residuals = predictions - self.target.y_true
-        return residuals if self.is_quadratic else residuals / np.hypot(residuals, self._smoothing)
+        if self.is_quadratic:
+            return residuals
+        return residuals / np.hypot(residuals, self._smoothing) + self.target.metric.asymmetry
 
     def _compute_row_hessian(self, predictions: Array) -> Array:
         """Differentiate twice by the margin. For multiclass, the probabilities stand for that."""

@@ -20,6 +20,7 @@ from oofkit.sampling import subsample_rows
 MAX_EXACT_ELEMENTS = 100_000
 CALL_OVERHEAD_ELEMENTS = 2_000
 HESSIAN_SAMPLE_ELEMENTS = 12_000
+MIN_HESSIAN_SAMPLE_ROWS = 100
 BLOCK_ELEMENTS = 250_000
 SHORTLIST_SIZE = 3
 LONG_SHORTLIST_SIZE = 8
@@ -142,8 +143,10 @@ class QuadraticStepEvaluator:
         self._verify_each_step = verify_each_step
         self._is_exact = objective.target.metric.is_quadratic
         matrix = objective.matrix
-        stride = 1 if self._is_exact else max(matrix.values[0].size // HESSIAN_SAMPLE_ELEMENTS, 1)
-        self._sample_rows = slice(None, None, stride)
+        max_rows = max(HESSIAN_SAMPLE_ELEMENTS // matrix.output_count, MIN_HESSIAN_SAMPLE_ROWS)
+        self._sample_rows = (
+            slice(None) if self._is_exact else subsample_rows(matrix.row_count, max_rows)
+        )
         self._sample_values = np.ascontiguousarray(matrix.values[:, self._sample_rows])
         self._step_count = 0
         self._next_recenter_step = 1.0

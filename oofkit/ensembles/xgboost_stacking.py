@@ -190,5 +190,7 @@ def _get_objective_params(matrix: PredictionMatrix, target: ScoringTarget) -> di
         return {"objective": "multi:softprob", "num_class": matrix.output_count}
     if target.is_classification:
         return {"objective": "binary:logistic"}
+    if target.metric.asymmetry:
+        return {"objective": "reg:quantileerror", "quantile_alpha": target.metric.quantile}
     is_absolute = target.metric.uses_absolute_error
     return {"objective": "reg:absoluteerror" if is_absolute else "reg:squarederror"}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from oofkit.metrics import Array
 
 INNER_FOLD_COUNT = 10
+INTERLEAVED_PERIOD_COUNT = 5 * INNER_FOLD_COUNT
 VALIDATED_INNER_FOLD_COUNT = 2
 """Models choose their rounds on the last inner folds, so added rows stay out of these."""
 
@@ -85,6 +87,11 @@ class CVPlan:
         """The split that trains on every row."""
         return CVSplit(0, -1, np.arange(self.fold_ids.shape[1]), np.empty(0, np.intp))
 
+    @property
+    def median_split(self) -> CVSplit:
+        """The middle split. Under time folds, at least half have as much history as this one."""
+        return next(islice(self, self.fold_count // 2, None))
+
     def __len__(self) -> int:
         return self.repeat_count * self.fold_count
 
@@ -96,6 +103,10 @@ class CVPlan:
                 if self.times is not None:
                     is_train = self.times < self.times[is_validation].min() - self.gap
                 yield CVSplit(repeat, fold, np.flatnonzero(is_train), np.flatnonzero(is_validation))
+
+    def select_repeat(self, repeat: int) -> Self:
+        """Return the plan of one repeat."""
+        return replace(self, fold_ids=self.fold_ids[repeat : repeat + 1])
 
     def take(self, indices: Array | slice) -> Self:
         """Return the first repeat's plan for the rows at `indices`, renumbered from 0."""
@@ -130,6 +141,19 @@ class CVPlan:
             units = np.random.default_rng(0).permutation(unit_count)[units]
         reversed_ids = (unit_count - 1 - units) * INNER_FOLD_COUNT // unit_count
         return (INNER_FOLD_COUNT - 1 - reversed_ids).astype(np.int8)
+
+    def make_interleaved_fold_ids(self, train_indices: Array) -> Array | None:
+        """Return inner folds that each hold short periods from all times, or None without times.
+
+        Models choose their rounds on these. On the latest period alone, a change of level would
+        stop them long before they had learned it. The last fold does not hold the last period.
+        """
+        if self.times is None:
+            return None
+        ranks = np.unique_inverse(self.times[train_indices]).inverse_indices
+        periods = (ranks.max() - ranks) * INTERLEAVED_PERIOD_COUNT // (ranks.max() + 1)
+        periods = np.unique_inverse(periods).inverse_indices
+        return ((periods + INNER_FOLD_COUNT // 2 + 1) % INNER_FOLD_COUNT).astype(np.int8)
 
     @cached_property
     def _folds(self) -> list[int]:

@@ -1,5 +1,7 @@
 """Cross-validated scores of out-of-fold predictions, with standard errors."""
 
+import warnings
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -7,9 +9,17 @@ import numpy as np
 
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.cv_plan import CVPlan, CVSplit
-from oofkit.evaluation.score import Score
-from oofkit.evaluation.subsampling import Subsamples, draw_origin_deviations, draw_subsamples
+from oofkit.evaluation.score import SCORE_VERSION, Score
+from oofkit.evaluation.subsampling import Subsamples, draw_period_deviations, draw_subsamples
 from oofkit.metrics import Array, Metric, ScoringTarget, TargetSchema
+from oofkit.sampling import subsample_rows
+
+REPEATED_NDIM = 3
+MAX_PROBED_ROWS = 2000
+MAX_POOLING_BIAS = 0.01
+"""How far from chance a constant may score. Real models are biased far less than a constant."""
+ROUNDING_ROWS = 3
+"""Even stratified folds differ by a row per class, which moves a constant by about this / rows."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,7 +37,7 @@ class Evaluator:
     y : ndarray of shape (rows, targets)
         Class indices, or values in the target's units. NaN marks a missing label.
     cv_plan : CVPlan
-        Its first repeat defines the fold scores and cross-fits the decision rules.
+        Its first repeat defines the fold scores.
     sample_weight : ndarray of shape (rows,), optional
         Row weights.
     columns : dict of str to ndarray of shape (rows,)
@@ -51,6 +61,24 @@ class Evaluator:
         """One `ScoringTarget` per target, over its scored rows."""
         return [self._make_scoring_target(*item) for item in enumerate(self._scored_rows)]
 
+    @cached_property
+    def repeats(self) -> list[Evaluator]:
+        """An evaluator for the folds of each repeat."""
+        if self.cv_plan.repeat_count == 1:
+            return [self]
+        plans = map(self.cv_plan.select_repeat, range(self.cv_plan.repeat_count))
+        return [replace(self, cv_plan=plan) for plan in plans]
+
+    @cached_property
+    def averages_folds(self) -> list[bool]:
+        """Whether each target's score is the mean of its fold scores, rather than pooled.
+
+        One model predicts test, so a score must not reward or punish differences between the fold
+        models' levels. Under time folds those follow the target's drift. Under other folds they
+        oppose each fold's mean label, which matters only if the folds' means differ.
+        """
+        return [self._is_biased_by_pooling(index) for index in range(len(self.targets))]
+
     def get_scored_mask(self, target_index: int) -> Array:
         """Return the `(rows,)` mask of a target's scored rows."""
         return self._scored_masks[target_index]
@@ -70,6 +98,12 @@ class Evaluator:
             raise OofkitError(
                 f"{self.metric.name} reads the columns {format_list(missing_names)}, "
                 "so it needs a workspace whose training file has them."
+            )
+        if self.metric.averages_labels and len(self.targets) > 1:
+            raise OofkitError(
+                f"{self.metric.name} over the {len(self.targets)} target columns is a multi-label "
+                "metric, which oofkit cannot compute. The metric f1 is the mean of the columns' "
+                "F1 scores, which equals the multi-label macro F1."
             )
         needs_distinct_labels = self.metric.is_rank_based or self.metric.rule_fitter is not None
         for schema, target in zip(self.targets, self.scoring_targets, strict=True):
@@ -93,8 +127,9 @@ class Evaluator:
 
         Parameters
         ----------
-        oof : ndarray of shape (rows, outputs)
+        oof : ndarray of shape (rows, outputs) or (repeats, rows, outputs)
             Probabilities, or values in the target's units. Rows outside `oof_mask` are ignored.
+            Each repeat is scored by itself, and the scores are averaged.
 
         Returns
         -------
@@ -106,32 +141,33 @@ class Evaluator:
         OofkitError
             If a target's score is NaN or infinite.
         """
-        values = []
-        subset_scores = []
-        subsets = [*self._fold_indices, *self._subsamples.indices]
-        for target_index, target in enumerate(self.scoring_targets):
-            predictions = self.select_oof(oof, target_index)
-            if not self.metric.is_rank_based:  # Single precision sorts faster, in the same order.
-                predictions = predictions.astype(np.float64)
-            decisions = self._cross_fit_decisions(predictions, target_index)
-            values.append(self._score_target(decisions, target_index))
-            scored_subsets = self._to_scored_indices(subsets, target_index)
-            subset_scores.append(target.score_subsets(decisions, scored_subsets))
-        fold_scores, subsample_scores = np.hsplit(
-            np.ma.masked_invalid(subset_scores), [len(self._fold_indices)]
+        if oof.ndim == REPEATED_NDIM:
+            scores = list(map(Evaluator.score, self.repeats, oof, strict=True))
+            return replace(
+                scores[0],
+                value=float(np.mean([score.value for score in scores])),
+                deviations=np.mean([score.deviations for score in scores], axis=0).tolist(),
+            )
+        values, fold_scores, target_deviations = map(
+            np.ma.masked_invalid,
+            zip(*(self._score_target(oof, i) for i in range(len(self.targets))), strict=True),
         )
         folds = np.ma.filled(fold_scores.mean(axis=0), np.nan)
-        deviations = (subsample_scores - np.array(values)[:, None]).sum(axis=0) / len(values)
+        deviations = target_deviations.sum(axis=0) / len(values)
         deviations = np.ma.filled(deviations * self._subsamples.scale, np.nan)
-        if self.cv_plan.is_backtest:
-            deviations += draw_origin_deviations(folds)
+        period_count = 0
+        if self.cv_plan.is_time_ordered:
+            deviations += draw_period_deviations(folds, deviations)
+            period_count = int(np.isfinite(folds).sum())
         return Score(
             metric=self.metric.name,
             greater_is_better=self.metric.greater_is_better,
-            value=float(np.mean(values)),
+            value=float(values.mean()),
             perfect=self._perfect_score,
             folds=folds.tolist(),
             deviations=deviations.tolist(),
+            period_count=period_count,
+            version=SCORE_VERSION,
         )
 
     def score_split(self, split: CVSplit, validation_predictions: Array) -> float:
@@ -171,15 +207,57 @@ class Evaluator:
         y_true = self.metric.to_training_scale(y_true)
         return ScoringTarget(self.metric, y_true, sample_weight, columns)
 
-    def _score_target(self, decisions: Array, target_index: int) -> float:
+    def _score_target(self, oof: Array, target_index: int) -> tuple[float, list[float], Array]:
+        """Return one target's score, its fold scores and its subsamples' deviations."""
         target = self.scoring_targets[target_index]
+        predictions = self.select_oof(oof, target_index)
+        if not self.metric.is_rank_based:  # Single precision sorts faster, in the same order.
+            predictions = predictions.astype(np.float64)
+        decisions = self._cross_fit_decisions(predictions, target_index)
+        folds = self._to_scored_indices(self._fold_indices, target_index)
+        subsamples = self._to_scored_indices(self._subsamples.indices, target_index)
+        fold_scores = target.score_subsets(decisions, folds)
+        sizes = np.array([*map(len, folds)]) * np.isfinite(fold_scores)
+        is_fold_mean = self.averages_folds[target_index] and sizes.any()
+        if is_fold_mean and self.cv_plan.is_time_ordered:
+            fold_ids = self.get_scored_plan(target_index).fold_ids[0]
+            all_ids = np.unique(self.cv_plan.fold_ids[0, self.oof_mask])
+            parts = [rows[fold_ids[rows] == fold] for rows in subsamples for fold in all_ids]
+            part_scores = np.reshape(target.score_subsets(decisions, parts), (-1, len(folds)))
+            # A part that is undefined, such as AUC on one class, deviates from its fold by 0.
+            part_scores = np.where(np.isfinite(part_scores), part_scores, fold_scores)
+            means = np.average(np.nan_to_num([fold_scores, *part_scores]), axis=1, weights=sizes)
+            return means[0], fold_scores, means[1:] - means[0]
         if np.isfinite(value := target.score_subset(decisions, slice(None))):
-            return value
+            # Exchangeable folds vary as the pooled score does, and their halves are too small.
+            deviations = np.array(target.score_subsets(decisions, subsamples)) - value
+            if is_fold_mean:
+                value = np.average(np.nan_to_num(fold_scores), weights=sizes)
+            return value, fold_scores, deviations
         self.validate()
         raise OofkitError(
             f"{self.metric.name} is undefined for the target {self.targets[target_index].name!r}: "
             f"it returned {value}. Check that the metric accepts these labels and predictions."
         )
+
+    def _is_biased_by_pooling(self, target_index: int) -> bool:
+        plan = self.get_scored_plan(target_index)
+        target = self.scoring_targets[target_index]
+        outputs = target.y_true.astype(float)
+        if (output_count := self.targets[target_index].output_count) > 1:
+            outputs = np.eye(output_count)[target.y_true]
+        if plan.is_time_ordered:
+            return self.metric.is_variance_ratio or _ignores_level(target, outputs)
+        if plan.fold_count == 1 or self.metric.rule_fitter or not _ignores_level(target, outputs):
+            return False
+        constants = np.empty_like(outputs)
+        for split in plan:
+            validation_total = outputs[split.validation_indices].sum(axis=0)
+            mean = (outputs.sum(axis=0) - validation_total) / len(split.train_indices)
+            constants[split.validation_indices] = mean
+        tolerance = max(MAX_POOLING_BIAS, ROUNDING_ROWS / len(outputs))
+        chance_score = target.score(np.zeros_like(outputs) + outputs.mean(axis=0))
+        return abs(target.score(constants) - np.nan_to_num(chance_score)) > tolerance
 
     def _cross_fit_decisions(self, predictions: Array, target_index: int) -> Array:
         if self.metric.rule_fitter is None:
@@ -253,3 +331,21 @@ class Evaluator:
                 predictions = np.eye(schema.output_count)[target.y_true]
             scores.append(target.score_in_sample(predictions))
         return float(np.mean(scores))
+
+
+def _ignores_level(target: ScoringTarget, outputs: Array) -> bool:
+    """Return whether two different constants score alike, as under AUC or a correlation."""
+    if target.metric.is_rank_based:
+        return True
+    rows = subsample_rows(len(outputs), MAX_PROBED_ROWS)
+    target, outputs = target.take(rows), outputs[rows]
+    mean = outputs.mean(axis=0)
+    # The mean and the most distant label are on opposite sides of any decision boundary.
+    distant = outputs[np.abs(outputs - mean).reshape(len(outputs), -1).sum(axis=1).argmax()]
+    with suppress(OofkitError), warnings.catch_warnings(action="ignore"):
+        first, second = (
+            target.score_in_sample(np.zeros_like(outputs) + constant)
+            for constant in (mean, (mean + 9 * distant) / 10)
+        )
+        return bool(np.isclose(first, second, rtol=1e-9, atol=0, equal_nan=True))
+    return False  # A custom metric may refuse constants.

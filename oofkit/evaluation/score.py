@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 MIN_Z_SCORE = 2
+SCORE_VERSION = 2
+"""Version 1 pooled every metric over the folds, and scored the mean of the repeats."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,10 @@ class Score:
     deviations : list of float
         Differences between the scores of fixed subsamples and `value`, scaled to the full row
         count. Their standard deviation is the standard error.
+    period_count : int
+        The number of time folds that `value` averages, or 0 for other folds.
+    version : int
+        The `SCORE_VERSION` of the code that computed it.
     """
 
     metric: str
@@ -62,11 +68,13 @@ class Score:
     perfect: float
     folds: list[float]
     deviations: list[float]
+    period_count: int = 0
+    version: int = 1
 
     @property
     def error(self) -> float:
-        """The standard error of `value`."""
-        return _compute_standard_deviation(self.deviations)
+        """The standard error of `value`. Under time folds, as a forecast of one more period."""
+        return _compute_standard_deviation(self.deviations) * math.sqrt(1 + self.period_count)
 
     @property
     def signed_score(self) -> float:

@@ -24,22 +24,27 @@ class Subsamples:
     scale: float
 
 
-def draw_origin_deviations(fold_scores: Array) -> Array:
-    """Return one deviation per subsample, with the variance of a new forecast origin's score.
+def draw_period_deviations(fold_scores: Array, sampling_deviations: Array) -> Array:
+    """Return one deviation per subsample, for the variation between periods beyond sampling.
 
-    That variance is the sample variance of the `k` fold scores times `1 + 1 / k`. The deviations
-    are linear in the fold scores, so differences of them describe a paired comparison.
+    Together with `sampling_deviations`, they give the standard error of the mean fold score. They
+    are proportional to the folds' residuals, so their differences describe a paired comparison.
     """
     is_defined = np.isfinite(fold_scores)
     if (fold_count := int(is_defined.sum())) <= 1:
         return np.zeros(SUBSAMPLE_COUNT)
     residuals = np.where(is_defined, fold_scores - fold_scores[is_defined].mean(), 0)
+    if variance := residuals @ residuals / (fold_count - 1):
+        sampling_variance = fold_count * np.nan_to_num(sampling_deviations).var()
+        residuals *= math.sqrt(max(1 - sampling_variance / variance, 0))
+    # A variance from so few folds is itself uncertain: this is the deviation of Student's t.
+    residuals *= math.sqrt((fold_count - 1) / max(fold_count - 3, (fold_count - 1) / 3))
     # Cosines of distinct frequencies are orthogonal, with mean 0 and mean square 1 / 2.
     frequencies = np.arange(len(fold_scores)) % (SUBSAMPLE_COUNT - 1) + 1
     basis = np.cos(
         np.outer(np.arange(SUBSAMPLE_COUNT) + 0.5, frequencies) * np.pi / SUBSAMPLE_COUNT
     )
-    return basis @ residuals * math.sqrt(2 * (1 + 1 / fold_count) / (fold_count - 1))
+    return basis @ residuals * math.sqrt(2 / fold_count / (fold_count - 1))
 
 
 def draw_subsamples(row_count: int, groups: Array | None) -> Subsamples:

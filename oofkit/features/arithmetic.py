@@ -13,6 +13,7 @@ from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, FeatureMatrix
 from oofkit.features.selection import MAX_PROXY_ROWS, fit_proxy_model
 from oofkit.features.training_target import simplify_target
 from oofkit.metrics import Array
+from oofkit.sampling import subsample_rows
 
 type Columns = dict[str, Array]
 
@@ -40,15 +41,10 @@ class FeatureExpression:
     group_means: Array | None = None
 
     def fit(self, columns: Columns) -> Self:
-        """Return the expression with its group means. The mean of an unseen group is NaN."""
+        """Return the expression with its group means."""
         if self.group_name is None:
             return self
-        values = columns[self.operands[0]]
-        groups = columns[self.group_name].astype(np.intp)
-        is_present = ~np.isnan(values)
-        sums = np.bincount(groups, np.where(is_present, values, 0))
-        with np.errstate(all="ignore"):
-            means = sums / np.bincount(groups, is_present)
+        means = _compute_group_means(columns[self.operands[0]], columns[self.group_name])
         return replace(self, group_means=np.append(means, np.nan))
 
     def transform(self, columns: Columns) -> Array:
@@ -56,7 +52,11 @@ class FeatureExpression:
         arguments = [columns[name] for name in self.operands]
         if self.group_name is not None and self.group_means is not None:
             groups = columns[self.group_name].astype(np.intp)
-            arguments.append(self.group_means.take(groups, mode="clip"))
+            means = self.group_means.take(groups, mode="clip")
+            # An unseen group's mean is that of its new rows, as it would have been in test.
+            if (is_unseen := groups >= len(self.group_means) - 1).any():
+                means[is_unseen] = _compute_group_means(arguments[0], groups)[groups[is_unseen]]
+            arguments.append(means)
         with np.errstate(all="ignore"):
             values = self.operation(*arguments).astype(np.float32)
         return np.where(np.isfinite(values), values, np.nan)
@@ -71,7 +71,7 @@ class FittedArithmetic:
 
     def transform(self, matrix: FeatureMatrix) -> FeatureMatrix:
         """Compute the selected expressions."""
-        columns = dict(zip(matrix.names, matrix.values.T, strict=True))
+        columns = {name: matrix.get_groups(index) for index, name in enumerate(matrix.names)}
         columns |= {expression.name: expression.transform(columns) for expression in self.nested}
         outputs = {expression.name: expression.transform(columns) for expression in self.selected}
         return FeatureMatrix.from_columns(outputs, len(matrix), dtype=np.float32)
@@ -95,7 +95,7 @@ class Arithmetic(Encoder):
     def fit_transform(self, fold: FoldData) -> tuple[FittedArithmetic, FeatureMatrix]:
         matrix = fold.matrix
         train_count = len(fold.target.y)
-        rows = np.arange(0, train_count, 2 * train_count // MAX_PROXY_ROWS + 1)
+        rows = np.arange(train_count)[subsample_rows(train_count, MAX_PROXY_ROWS // 2)]
         gains = fit_proxy_model(matrix, fold.simplified_target, rows).feature_importance("gain")
         input_indices = _rank_by_gain(gains, MAX_INPUT_COLUMNS)
         columns = {matrix.names[index]: matrix.values[:, index] for index in input_indices}
@@ -128,6 +128,13 @@ class Arithmetic(Encoder):
         expressions = _select_expressions(expressions, sample, sampled_fold, max_count)
         fitted = FittedArithmetic(nested, [expression.fit(columns) for expression in expressions])
         return fitted, fitted.transform(matrix)
+
+
+def _compute_group_means(values: Array, groups: Array) -> Array:
+    is_present = ~np.isnan(values)
+    sums = np.bincount(groups.astype(np.intp), np.where(is_present, values, 0))
+    with np.errstate(all="ignore"):
+        return sums / np.bincount(groups.astype(np.intp), is_present)
 
 
 def _rank_by_gain(gains: Array, max_count: int) -> list[int]:

@@ -42,7 +42,7 @@ class FittedEncoder(Protocol):
     """The picklable state of an encoder that was fitted in one fold."""
 
     def transform(self, matrix: FeatureMatrix) -> FeatureMatrix:
-        """Return the added columns for rows that were not trained on, each row independently."""
+        """Return the added columns for rows that were not trained on."""
 
 
 class Encoder:

@@ -6,13 +6,13 @@ import numpy as np
 import pandas as pd
 
 from oofkit.competition import Panel
+from oofkit.competition.calendar_cycles import MIN_CYCLE_COVERAGE
 from oofkit.competition.panel import DAY_SECONDS, YEAR_SECONDS
 from oofkit.competition.readers import normalize_name
 from oofkit.features.history import History
 from oofkit.metrics import Array
 
 FOURIER_ORDER = 2
-MIN_CYCLE_COVERAGE = 0.9
 MAX_HOLIDAY_DISTANCE_DAYS = 10
 MAX_COUNTRY_COUNT = 250
 MIN_COUNTRY_FRACTION = 0.6
@@ -34,7 +34,7 @@ class Cycle(NamedTuple):
 
 
 def compute_cycles(history: History, times: pd.Series, steps: Array) -> dict[str, Cycle]:
-    """Return the calendar cycles that are longer than one step and that `history` covers."""
+    """Return the calendar cycles that are longer than one step and that the folds validate."""
     seconds = history.panel.frequency.seconds
     if seconds is None:
         return {f"phase of {n}": Cycle(steps % n, n, n) for n in history.seasons}
@@ -63,7 +63,7 @@ def compute_cycles(history: History, times: pd.Series, steps: Array) -> dict[str
     return {
         name: Cycle(np.asarray(phases, np.intp)[codes], phase_count, length / seconds)
         for name, (phases, phase_count, length) in fields.items()
-        if history.step_count * seconds >= MIN_CYCLE_COVERAGE * length
+        if history.structure_steps * seconds >= MIN_CYCLE_COVERAGE * length
     }
 
 

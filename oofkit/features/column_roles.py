@@ -24,6 +24,10 @@ MIN_MEAN_SPACE_COUNT = 1.5
 MIN_MEAN_UNSPACED_LETTER_COUNT = 8
 UNSPACED_LETTER_PATTERN = "[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]"
 """Thai, Lao, kana and Han, which are written without spaces."""
+TOKEN_PATTERN = r"\d+\.\d+|[^\W_]+"
+MIN_SHARED_TOKEN_FRACTION = 0.2
+"""The tokens of codes and names seldom change position, and those of lists nearly always."""
+MIN_DELIMITED_FRACTION = 0.9
 MIN_ROWS_PER_ID = 2
 MIN_STRING_IDS = 64
 """Fewer levels are one-hot encoded or split natively by every model."""
@@ -64,15 +68,31 @@ def sample_strings(strings: pd.Series) -> pd.Series:
 
 
 def is_text(distinct_strings: pd.Series, row_count: int) -> bool:
-    """Return whether a column's distinct values have several words, and too few rows each."""
+    """Return whether a column's distinct values have several tokens, and too few rows each."""
     max_categories = np.clip(row_count / ROWS_PER_CATEGORY, MAX_LOW_CARDINALITY, MAX_CATEGORIES)
     if len(distinct_strings) <= max_categories:
         return False
     sample = sample_strings(distinct_strings)
-    return bool(
+    return _is_token_list(sample) or bool(
         sample.str.count(" ").mean() >= MIN_MEAN_SPACE_COUNT
         or sample.str.count(UNSPACED_LETTER_PATTERN).mean() >= MIN_MEAN_UNSPACED_LETTER_COUNT
     )
+
+
+def _is_token_list(sample: pd.Series) -> bool:
+    """Return whether values are made of recurring tokens that have no fixed position.
+
+    The parts of a code such as `B/0/P` have one, and are encoded by it.
+    """
+    tokens = sample.reset_index(drop=True).str.findall(TOKEN_PATTERN).explode().dropna()
+    token_counts = tokens.groupby(level=0).size()
+    if not len(tokens) or (token_counts > 1).mean() < MIN_SHARED_TOKEN_FRACTION:
+        return False
+    if token_counts.value_counts(normalize=True).iloc[0] > MIN_DELIMITED_FRACTION:
+        tokens = tokens.mask(tokens.str.fullmatch(r"[\d.]+"))  # As in a time or a coordinate.
+    positions = tokens.groupby(level=0).cumcount()
+    position_counts = positions.groupby(tokens.to_numpy()).transform("nunique")
+    return bool((position_counts > 1).mean() >= MIN_SHARED_TOKEN_FRACTION)
 
 
 def find_text_columns(competition: Competition) -> list[str]:

@@ -14,6 +14,7 @@ class Column(NamedTuple):
     name: str
     values: Array | SparseMatrix
     level_count: int = 0
+    group_codes: Array | None = None
 
 
 class ColumnEncoder(Protocol):
@@ -23,7 +24,7 @@ class ColumnEncoder(Protocol):
         """Fit on `series` and return its numeric columns."""
 
     def transform(self, series: pd.Series) -> list[Column]:
-        """Return the same columns as `fit_transform` did, each row independently."""
+        """Return the same columns as `fit_transform` did."""
 
 
 class VectorizerOption:

@@ -1,11 +1,14 @@
 """The fitted state of `Features`: one stage that all folds share, and one stage per fold."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
+from oofkit.competition import find_unvalidated_terms
+from oofkit.evaluation import Evaluator
 from oofkit.features.function_step import FunctionStep
 from oofkit.features.matrix import FeatureMatrix
 from oofkit.features.original_data import OriginalTargetMeans
@@ -21,7 +24,7 @@ from oofkit.features.steps import (
     take_rows,
 )
 from oofkit.features.vectorizer import Vectorizer, VectorizerConfig
-from oofkit.metrics import Array, TargetSchema
+from oofkit.metrics import Array
 
 type SharedTable = StepTable | FeatureMatrix
 """The output of the shared stage: a matrix, unless a fold step or the model needs the table."""
@@ -45,11 +48,13 @@ class SharedFeaturePipeline:
     def __init__(self, features: Features, config: VectorizerConfig, *, keeps_frame: bool) -> None:
         self._steps = [FunctionStep(function) for function in features.shared_steps]
         self._original_mode = features.original
-        self._vectorizer = None if keeps_frame else Vectorizer(config)
+        self.config = config
+        self._keeps_frame = keeps_frame
+        self._vectorizer: Vectorizer | None = None
         self._original_means: OriginalTargetMeans | None = None
 
     def fit_transform(
-        self, table: pd.DataFrame, original_y: Array, targets: tuple[TargetSchema, ...]
+        self, table: pd.DataFrame, original_y: Array, evaluator: Evaluator
     ) -> SharedTable:
         """Fit on a competition's table.
 
@@ -59,8 +64,8 @@ class SharedFeaturePipeline:
             The training rows, the test rows, and then any original rows.
         original_y : ndarray of shape (original_rows, targets)
             The original rows' labels on the training scale.
-        targets : tuple of TargetSchema
-            The schema of each column of `original_y`.
+        evaluator : Evaluator
+            Its folds decide which calendar terms `config` withholds.
 
         Returns
         -------
@@ -69,7 +74,7 @@ class SharedFeaturePipeline:
         """
         competition_count = len(table) - len(original_y)
         if len(original_y) and self._original_mode == "columns":
-            self._original_means = OriginalTargetMeans.fit(table, original_y, targets)
+            self._original_means = OriginalTargetMeans.fit(table, original_y, evaluator.targets)
         if self._original_mode != "rows":
             table = table[:competition_count]
         self._stored_count = len(table)
@@ -80,8 +85,12 @@ class SharedFeaturePipeline:
         self._columns = get_columns(output)
         is_original = np.arange(len(table)) >= competition_count
         output = self._append_original_columns(output, table, is_original)
-        if self._vectorizer is None:
+        if isinstance(output, pd.DataFrame):
+            terms = find_unvalidated_terms(output[:competition_count], evaluator.cv_plan)
+            self.config = replace(self.config, withheld_terms=tuple(terms))
+        if self._keeps_frame:
             return output
+        self._vectorizer = Vectorizer(self.config)
         return self._vectorizer.fit_transform(output)
 
     def transform(
@@ -107,7 +116,7 @@ class SharedFeaturePipeline:
             stored_table = stored_table[: self._stored_count]
             output, positions = insert_rows(stored_table, table, stored_indices)
             for step in self._steps:
-                output = step.transform(output)
+                output = step.transform(output, self._stored_count)
             output = take_rows(output, positions)
         output = select_columns(output, self._columns)
         output = self._append_original_columns(output, table, np.zeros(len(table), bool))
@@ -197,7 +206,7 @@ class FoldFeaturePipeline:
                 stored_table = self._function_inputs[index]
                 table = select_columns(table, get_columns(stored_table))
                 table, positions = insert_rows(stored_table, table, fold_indices)
-                table = take_rows(step.transform(table), positions)
+                table = take_rows(step.transform(table, stored_table.shape[0]), positions)
         table = select_columns(table, self._columns)
         frame = table if isinstance(table, pd.DataFrame) else None
         if self._vectorizer is None:

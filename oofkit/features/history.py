@@ -83,6 +83,11 @@ class History:
         totals, counts = (np.bincount(cells, w, np.prod(shape)) for w in (y[is_observed], None))
         self.values = divide_or_nan(totals, counts).reshape(shape)
 
+    @property
+    def structure_steps(self) -> int:
+        """The length of history that decides which seasons are used, alike in every fold."""
+        return self.panel.validated_steps or self.step_count
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_cumulative_sums"}
 
@@ -156,7 +161,7 @@ class History:
         covariances = {
             season: (changes[:, season:] * changes[:, :-season]).sum()
             for season in CANDIDATE_SEASONS
-            if 2 * season <= self.step_count
+            if 2 * season <= self.structure_steps
         }
         threshold = MIN_SEASONAL_AUTOCORRELATION * np.square(changes).sum()
         significant = [season for season in covariances if covariances[season] > threshold]

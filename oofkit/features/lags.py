@@ -99,7 +99,7 @@ def compute_lag_features(
         "coefficient of variation": divide_or_nan(np.sqrt(np.maximum(variance, 0)), np.abs(level)),
     }
     for season in history.seasons:
-        if season < history.step_count:
+        if season < history.structure_steps:
             levels |= _compute_seasonal_lags(history, rows, origins, season)
     if history.series_count > 1:
         ratios |= _compute_group_ratios(history, rows, origins, level, windows)
@@ -146,7 +146,7 @@ def _compute_group_ratios(
         group_level = totals.compute_mean(groups, origins, windows[-1])
         ratios[f"share of {name}"] = divide_or_nan(level, group_level)
         estimates = {"recent": totals.compute_mean(groups, origins, windows[1])}
-        for season in history.seasons[-1:]:
+        for season in [s for s in history.seasons if s < history.structure_steps][-1:]:
             steps = get_seasonal_steps(rows.steps, origins, season)
             estimates["seasonal"] = totals.get_values(groups, steps)
         for kind, estimate in estimates.items():

@@ -31,12 +31,15 @@ class FeatureMatrix:
         rows, an unseen category's code is this count, or with two levels the more frequent code.
     sparse : csr_array of shape (rows, sparse_columns), optional
         Further unnamed columns, such as n-grams.
+    group_codes : mapping of str to ndarray of shape (rows,)
+        For a column of new rows with unseen categories, codes that tell those apart.
     """
 
     values: Array
     names: tuple[str, ...]
     level_counts: tuple[int, ...]
     sparse: SparseMatrix | None = None
+    group_codes: Mapping[str, Array] | None = None
 
     @classmethod
     def from_columns(
@@ -84,6 +87,10 @@ class FeatureMatrix:
         """Approximate memory use."""
         return self.values.nbytes + (0 if self.sparse is None else 2 * self.sparse.data.nbytes)
 
+    def get_groups(self, index: int) -> Array:
+        """Return a column whose values are equal only within one category, seen or not."""
+        return (self.group_codes or {}).get(self.names[index], self.values[:, index])
+
     def take(self, rows: Array | slice) -> Self:
         """Return the rows selected by indices, a boolean mask or a slice."""
         if isinstance(rows, slice):
@@ -92,7 +99,7 @@ class FeatureMatrix:
             rows = np.flatnonzero(rows) if rows.dtype == bool else rows
             values = self.values.T.take(rows, axis=1).T
         sparse = None if self.sparse is None else self.sparse[rows]
-        return replace(self, values=values, sparse=sparse)
+        return replace(self, values=values, sparse=sparse, group_codes=None)
 
     def take_columns(self, indices: Array) -> Self:
         """Return the dense columns at `indices`, and the whole sparse block."""

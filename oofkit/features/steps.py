@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Hashable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -44,9 +45,15 @@ def set_random_state(estimator: Any, seed: int) -> Any:
     return estimator.set_params(**dict.fromkeys(unset_names, seed)) if unset_names else estimator
 
 
+def get_function_name(step: Any) -> str:
+    """Return the name of a function, of the function in a `partial`, or of an object's class."""
+    function = step.func if isinstance(step, partial) else step
+    return str(getattr(function, "__name__", type(function).__name__))
+
+
 def apply_function(function: Any, table: StepTable) -> StepTable:
     """Call a feature function, and return its output in the row order of `table`."""
-    description = f"The feature function {getattr(function, '__name__', type(function).__name__)}"
+    description = f"The feature function {get_function_name(function)}"
     if not isinstance(table, pd.DataFrame):
         table = pd.DataFrame(table.toarray())
     with wrap_user_errors(description):

@@ -8,7 +8,12 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from oofkit.features.column_roles import MAX_LOW_CARDINALITY, is_text, sample_strings
+from oofkit.features.column_roles import (
+    MAX_LOW_CARDINALITY,
+    MIN_DELIMITED_FRACTION,
+    is_text,
+    sample_strings,
+)
 from oofkit.features.columns import Column, ColumnEncoder, VectorizerOption
 from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, SparseMatrix
 from oofkit.features.text import TopicEncoder
@@ -17,7 +22,6 @@ from oofkit.metrics import Array
 MAX_DISTINCT_FRACTION = 0.7
 DELIMITERS = ("/", "_", "|", "-", ":", ",", " ")
 MAX_DELIMITER_COUNT = 4
-MIN_DELIMITED_FRACTION = 0.9
 MIN_ALPHANUMERIC_FRACTION = 0.8
 NUMBER_PATTERN = r"-?\d{1,15}(?:\.\d+)?"
 # Delimiters alone would leave a sign, a bracket or `PM` attached to a number.
@@ -62,7 +66,7 @@ class StringEncoder:
             self._part_encoders.append(
                 _fit_part_encoder(f"{self.name} part {position}", part, counts)
             )
-            columns += self._part_encoders[-1].transform(part)
+            columns += self._part_encoders[-1].transform(part, counts)
         self._text_encoders: list[ColumnEncoder] = []
         if self.is_declared_text or is_text(strings, len(series)):
             extra_encoders = (option.create_text_encoder(self.name) for option in self.options)
@@ -77,7 +81,7 @@ class StringEncoder:
         codes, strings = _factorize_strings(series)
         columns = []
         for encoder, part in zip(self._part_encoders, self._extract_parts(strings), strict=True):
-            columns += encoder.transform(part)
+            columns += encoder.transform(part, np.bincount(codes))
         for text_encoder in self._text_encoders:
             columns += text_encoder.transform(strings)
         return self._expand_columns(strings, columns, codes)
@@ -91,10 +95,13 @@ class StringEncoder:
         self, strings: pd.Series, derived_columns: list[Column], codes: Array
     ) -> list[Column]:
         columns = [
-            *self._category_encoder.transform(strings),
+            *self._category_encoder.transform(strings, np.bincount(codes)),
             *compress(derived_columns, self._is_kept),
         ]
-        return [column._replace(values=column.values[codes]) for column in columns]
+        return [
+            Column(name, values[codes], level_count, None if groups is None else groups[codes])
+            for name, values, level_count, groups in columns
+        ]
 
 
 def _is_informative(values: Array | SparseMatrix) -> bool:
@@ -143,24 +150,36 @@ class CategoryEncoder:
         category_counts = np.bincount(codes, counts)
         is_stored = self._has_codes | (category_counts > 1)
         self._categories, order = categories[is_stored].sort_values(return_indexer=True)
-        # An unseen value has index -1, and counts as a single row.
+        # An unseen value has index -1.
         self._counts = np.append(category_counts[is_stored][order], 1)
         # Models read a two-level column as a number, where a third code would extrapolate.
         is_categorical = len(categories) >= MIN_CATEGORICAL_LEVELS
         self._unseen_code = len(categories) if is_categorical else self._counts.argmax()
         return self
 
-    def transform(self, values: pd.Series) -> list[Column]:
-        """Return the codes and the counts of `values`."""
+    def transform(self, values: pd.Series, counts: Array | None = None) -> list[Column]:
+        """Return the codes and the counts of `values`, which stand for `counts` rows each.
+
+        An unseen value is counted among these rows, as it would have been among the test rows.
+        """
         if not (self._has_codes or self._has_counts):
             return []
         indices = self._categories.get_indexer(values)
+        is_unseen = indices < 0
+        groups = indices.copy()
+        if is_unseen.any():
+            unseen_codes = pd.factorize(values[is_unseen], use_na_sentinel=False)[0]
+            groups[is_unseen] = len(self._categories) + unseen_codes
         columns = []
         if self._has_codes:
-            codes = np.where(indices < 0, self._unseen_code, indices)
-            columns.append(Column(self.name, codes, len(self._categories)))
+            codes = np.where(is_unseen, self._unseen_code, indices)
+            group_codes = groups if is_unseen.any() else None
+            columns.append(Column(self.name, codes, len(self._categories), group_codes))
         if self._has_counts:
-            columns.append(Column(f"{self.name} count", self._counts[indices]))
+            new_counts = np.bincount(groups, counts)[groups]
+            columns.append(
+                Column(f"{self.name} count", np.where(is_unseen, new_counts, self._counts[indices]))
+            )
         return columns
 
 
@@ -176,10 +195,13 @@ class NumericPartEncoder:
         self._count_encoder = CategoryEncoder(self.name, allows_codes=False).fit(numbers, counts)
         return self
 
-    def transform(self, part: pd.Series) -> list[Column]:
+    def transform(self, part: pd.Series, counts: Array) -> list[Column]:
         """Return the numbers, with NaN for any other string, and their counts."""
         numbers = part.where(part.str.fullmatch(NUMBER_PATTERN)).astype("float64")
-        return [Column(self.name, numbers.to_numpy()), *self._count_encoder.transform(numbers)]
+        return [
+            Column(self.name, numbers.to_numpy()),
+            *self._count_encoder.transform(numbers, counts),
+        ]
 
 
 def _fit_part_encoder(

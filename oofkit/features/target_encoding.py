@@ -38,6 +38,7 @@ class _LookupTable(NamedTuple):
     discretizers: tuple[Discretizer, ...]
     group_codes: Array
     columns: dict[str, Array]
+    count_name: str = ""
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class FittedTargetEncoding:
     tables: tuple[_LookupTable, ...]
 
     def transform(self, matrix: FeatureMatrix) -> FeatureMatrix:
-        """Look up each row's group. An unseen group gets the overall mean and a count of 1."""
+        """Look up each row's group. An unseen one gets the mean, and its count among these rows."""
 
         @cache
         def discretize_column(discretizer: Discretizer) -> Array:
@@ -59,6 +60,17 @@ class FittedTargetEncoding:
             codes = combine_codes(table.discretizers, code_arrays)
             group_indices = pd.Index(table.group_codes).get_indexer(codes)
             columns |= {name: values[group_indices] for name, values in table.columns.items()}
+            if table.count_name and (is_unseen := group_indices < 0).any():
+                keys = pd.DataFrame(
+                    {
+                        index: matrix.get_groups(item.column_index) if item.edges is None else codes
+                        for index, (item, codes) in enumerate(
+                            zip(table.discretizers, code_arrays, strict=True)
+                        )
+                    }
+                )[is_unseen]
+                groups = keys.groupby(list(keys), sort=False, dropna=False).ngroup().to_numpy()
+                columns[table.count_name][is_unseen] = np.bincount(groups)[groups]
         return FeatureMatrix.from_columns(columns, len(matrix), dtype=np.float32)
 
 
@@ -115,11 +127,11 @@ def encode_keys(
             group_columns[name], columns[name] = _compute_group_means(
                 group_indices, len(group_codes) + 1, y, target
             )
+        name = f"{key.name} count" if with_counts else ""
         if with_counts:
-            name = f"{key.name} count"
             group_columns[name] = np.append(np.bincount(group_indices), 1).astype(np.float32)
             columns[name] = group_columns[name][group_indices]
-        tables.append(_LookupTable(key.discretizers, group_codes, group_columns))
+        tables.append(_LookupTable(key.discretizers, group_codes, group_columns, name))
     matrix = FeatureMatrix.from_columns(columns, row_count, dtype=np.float32)
     return FittedTargetEncoding(tuple(tables)), matrix
 

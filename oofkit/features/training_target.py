@@ -7,6 +7,7 @@ import numpy as np
 
 from oofkit.evaluation import INNER_FOLD_COUNT
 from oofkit.metrics import BINARY_CLASS_COUNT, Array
+from oofkit.sampling import subsample_rows
 
 MAX_ENCODED_CLASSES = 8
 MEDIAN_QUANTILE = 0.5
@@ -41,6 +42,13 @@ class TrainingTarget:
         The label of each class index, for a single target.
     quantile : float
         The quantile to predict if `uses_absolute_error`.
+    uses_all_rows : bool
+        The final fit must include the inner validation rows: in a refit, and under time order,
+        where they include recent ones.
+    planned_row_count : int
+        The training rows of a typical fold, or 0 outside cross-validation.
+    interleaved_fold_ids : ndarray of shape (rows,), optional
+        Under time order, the inner folds that `get_validation_mask` selects from.
     """
 
     y: Array
@@ -52,6 +60,14 @@ class TrainingTarget:
     base_margin: Array | None = None
     class_labels: tuple[str, ...] = ()
     quantile: float = MEDIAN_QUANTILE
+    uses_all_rows: bool = False
+    planned_row_count: int = 0
+    interleaved_fold_ids: Array | None = None
+
+    @property
+    def structure_row_count(self) -> int:
+        """The row count that decides a model's structure, alike in every fold and the refit."""
+        return self.planned_row_count or len(self.y)
 
     @property
     def is_classification(self) -> bool:
@@ -77,8 +93,10 @@ class TrainingTarget:
 
     def take(self, indices: Array | slice) -> Self:
         """Return the rows selected by indices, a boolean mask or a slice."""
+        interleaved_ids = self.interleaved_fold_ids
         return replace(
             self,
+            interleaved_fold_ids=None if interleaved_ids is None else interleaved_ids[indices],
             y=self.y[indices],
             sample_weight=None if self.sample_weight is None else self.sample_weight[indices],
             inner_fold_ids=self.inner_fold_ids[indices],
@@ -93,15 +111,18 @@ class TrainingTarget:
         inner_fold_count : int
             Number of inner folds to select.
         rotation : int, default=0
-            Each value selects other inner folds. Time-ordered rows always give the latest.
+            Each value selects other inner folds. Consecutive periods always give the latest.
 
         Returns
         -------
         ndarray of bool of shape (rows,)
             Never all or none of the rows. One row of each class stays unselected.
         """
-        shift = 0 if self.is_time_ordered else rotation * inner_fold_count
-        rotated_ids = (self.inner_fold_ids + shift) % INNER_FOLD_COUNT
+        fold_ids = self.interleaved_fold_ids
+        if fold_ids is None:
+            fold_ids = self.inner_fold_ids
+            rotation *= not self.is_time_ordered
+        rotated_ids = (fold_ids + rotation * inner_fold_count) % INNER_FOLD_COUNT
         mask: Array = rotated_ids >= INNER_FOLD_COUNT - inner_fold_count
         mask[self.find_first_class_rows()] = False
         if mask.all() or not mask.any():
@@ -109,8 +130,8 @@ class TrainingTarget:
         return mask
 
     def subsample_indices(self, max_rows: int) -> Array:
-        """Return about `max_rows` evenly spaced row indices that include every class."""
-        indices = np.arange(0, len(self.y), (len(self.y) - 1) // max_rows + 1)
+        """Return the sorted indices of `max_rows` random rows, and of one row of each class."""
+        indices = np.arange(len(self.y))[subsample_rows(len(self.y), max_rows)]
         return np.union1d(indices, self.find_first_class_rows())
 
     def find_first_class_rows(self) -> Array:

@@ -29,12 +29,15 @@ class VectorizerConfig:
         Columns to treat as categories or as text, whatever their values.
     options : tuple of VectorizerOption
         Further ways to encode columns.
+    withheld_terms : tuple of str
+        Input and output columns to omit, because the folds cannot validate them.
     """
 
     id_column: str | None = None
     categorical_columns: tuple[str, ...] = ()
     text_columns: tuple[str, ...] = ()
     options: tuple[VectorizerOption, ...] = ()
+    withheld_terms: tuple[str, ...] = ()
 
 
 class Vectorizer:
@@ -55,7 +58,7 @@ class Vectorizer:
         for name, series in drop_column(frame, self._config.id_column).items():
             series = series.convert_dtypes() if series.dtype == object else series
             self._encoders.append(self._select_encoder(str(name), series))
-            columns += self._encoders[-1].fit_transform(series)
+            columns += self._withhold_terms(name, self._encoders[-1].fit_transform(series))
         if not columns:
             raise OofkitError(
                 f"None of the {frame.shape[1]} feature columns is usable as model input. "
@@ -72,9 +75,13 @@ class Vectorizer:
             return FeatureMatrix(values, (), (), frame.astype(np.float32))
         frame = drop_column(frame, self._config.id_column)
         columns = []
-        for encoder, (_, series) in zip(self._encoders, frame.items(), strict=True):
-            columns += encoder.transform(series)
+        for encoder, (name, series) in zip(self._encoders, frame.items(), strict=True):
+            columns += self._withhold_terms(name, encoder.transform(series))
         return _build_matrix(columns, len(frame), self._dtype)
+
+    def _withhold_terms(self, input_name: object, columns: list[Column]) -> list[Column]:
+        terms = self._config.withheld_terms
+        return [] if input_name in terms else [c for c in columns if c.name not in terms]
 
     def _select_encoder(self, name: str, series: pd.Series) -> ColumnEncoder:
         config = self._config
@@ -97,7 +104,8 @@ def _build_matrix(columns: list[Column], row_count: int, dtype: np.dtype | None)
     values_by_name: dict[str, Array] = {}
     level_counts = {}
     sparse_blocks = []
-    for name, values, level_count in columns:
+    group_codes = {}
+    for name, values, level_count, groups in columns:
         if not isinstance(values, np.ndarray):
             sparse_blocks.append(values)
             continue
@@ -105,7 +113,10 @@ def _build_matrix(columns: list[Column], row_count: int, dtype: np.dtype | None)
             name += "'"
         values_by_name[name] = values
         level_counts[name] = level_count
+        if groups is not None:
+            group_codes[name] = groups
     matrix = FeatureMatrix.from_columns(values_by_name, row_count, level_counts, dtype)
+    matrix = replace(matrix, group_codes=group_codes or None)
     if sparse_blocks:
         return replace(matrix, sparse=scipy.sparse.hstack(sparse_blocks, format="csr"))
     return matrix

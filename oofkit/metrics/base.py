@@ -63,6 +63,11 @@ class Metric:
         The score is the fraction of rows whose most probable class is correct.
     is_rank_based : bool
         The score depends only on the order of the predictions.
+    is_variance_ratio : bool
+        The error is divided by the labels' variance, which grows if periods are pooled.
+    averages_labels : bool
+        It averages over classes, or over the columns of a multi-label target. The latter differs
+        from the mean of the columns' scores, so several targets are refused.
     needs_calibration : bool
         The training loss has another optimum, so the linear stack is calibrated on `function`.
     regression_variant : str
@@ -88,6 +93,8 @@ class Metric:
     is_quadratic: bool = False
     is_accuracy: bool = False
     is_rank_based: bool = False
+    is_variance_ratio: bool = False
+    averages_labels: bool = False
     needs_calibration: bool = False
     regression_variant: str = ""
     columns: tuple[str, ...] = ()
@@ -96,6 +103,11 @@ class Metric:
     def uses_absolute_error(self) -> bool:
         """Whether regression models minimize absolute rather than squared error."""
         return self.loss in ("absolute", "relative")
+
+    @property
+    def asymmetry(self) -> float:
+        """The slope that, added to the absolute error, gives twice the pinball loss."""
+        return 1 - 2 * self.quantile
 
     @property
     def uses_relative_error(self) -> bool:

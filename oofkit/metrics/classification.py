@@ -120,15 +120,19 @@ for _metric in (
     _make_label_metric(
         name="macro_f1",
         function=macro_f1_score,
+        averages_labels=True,
         aliases=("F1 Macro", "MacroFScore", "F-Score (Macro)"),
     ),
     # With one label per row, micro F1 is accuracy.
     _make_accuracy_metric(
-        name="micro_f1", aliases=("F1 Micro", "MicroFScore", "F-Score (Micro)", "Mean F-Score")
+        name="micro_f1",
+        averages_labels=True,
+        aliases=("F1 Micro", "MicroFScore", "F-Score (Micro)", "Mean F-Score"),
     ),
     _make_label_metric(
         name="weighted_f1",
         function=weighted_f1_score,
+        averages_labels=True,
         aliases=("F1 Weighted", "F-Score (Weighted)"),
     ),
     _make_label_metric(

@@ -7,6 +7,7 @@ import numpy as np
 from oofkit.errors import OofkitError
 from oofkit.metrics.base import EPSILON, Array, Metric, apply_weights, compute_mean
 from oofkit.metrics.registry import register_metric, register_metric_family
+from oofkit.sampling import subsample_rows
 
 BANDWIDTH_SAMPLE_ROWS = 2000
 # The bandwidth's lower bound, as a fraction of the mean absolute error.
@@ -91,7 +92,7 @@ def _compute_absolute_derivatives(
     """Smooth the kink at zero over the fifth of the rows with the smallest errors."""
     residuals = y_pred - y_true
     errors = np.abs(residuals)
-    sample = np.sort(errors[:: max(len(errors) // BANDWIDTH_SAMPLE_ROWS, 1)])
+    sample = np.sort(errors[subsample_rows(len(errors), BANDWIDTH_SAMPLE_ROWS)])
     min_bandwidth = MIN_BANDWIDTH_FRACTION * float(sample.mean())
     bandwidth = max(float(sample[len(sample) // 5]), min_bandwidth, EPSILON)
     hessian = (errors <= bandwidth) / y_pred.dtype.type(bandwidth)
@@ -157,6 +158,7 @@ for _metric in (
     _make_squared_metric(
         name="r2",
         function=r2_score,
+        is_variance_ratio=True,
         greater_is_better=True,
         aliases=("R2 Score", "R Squared", "R^2 score (coefficient of determination)"),
     ),

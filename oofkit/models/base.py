@@ -2,7 +2,8 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -15,6 +16,8 @@ from oofkit.models.search_space import SearchSpace, build_distributions
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
+PILOT_TIME_FRACTION = 0.4
+"""The fit on all rows has a quarter more rows than its pilot, and about a fifth more steps."""
 SEED_MODULUS = 2**31 - 1
 """The boosters store seeds as signed 32-bit integers."""
 
@@ -89,6 +92,10 @@ class Model:
         One fit takes `y` of shape `(rows, targets)`, all regression or all binary.
     allows_target_offset
         A constant can be subtracted from the target, and added to the predictions.
+    fits_quantiles
+        The model minimizes the pinball loss. Otherwise its predictions are shifted to the quantile.
+    loads_weights
+        The saved model reads pretrained weights from a download cache.
     is_truncated
         The deadline stopped the fit before it converged.
     """
@@ -103,6 +110,8 @@ class Model:
     accepts_sparse: bool = False
     accepts_multiple_targets: ClassVar[bool] = False
     allows_target_offset: ClassVar[bool] = True
+    fits_quantiles: ClassVar[bool] = True
+    loads_weights: ClassVar[bool] = False
 
     def __init__(self, params: Mapping[str, Any], options: FitOptions) -> None:
         self.params = {**self.defaults, **self.resolve_aliases(params)}
@@ -124,6 +133,18 @@ class Model:
             classes `(rows, classes)`, and for several targets `(rows, targets)`.
         """
         raise NotImplementedError
+
+    @contextmanager
+    def limit_pilot_time(self, target: TrainingTarget) -> Iterator[None]:
+        """Advance the deadline for fits on part of the rows, if one on all rows must follow."""
+        options = self.options
+        if target.uses_all_rows:
+            seconds = PILOT_TIME_FRACTION * options.remaining_seconds
+            self.options = replace(options, deadline=time.monotonic() + seconds)
+        try:
+            yield
+        finally:
+            self.options = options
 
     def get_importance(self) -> Array | None:
         """Return one non-negative importance per input column, or None if the model has none."""

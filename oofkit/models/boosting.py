@@ -54,8 +54,8 @@ RESERVED_PARAMS = {
 class Booster(Model):
     """Gradient-boosted trees. Without `rounds`, early stopping on an inner split chooses them.
 
-    A small table cannot spare validation rows, so a pilot fit at a higher learning rate finds
-    the rounds, and the model is then fitted on all rows.
+    A small table, a refit and time order cannot spare validation rows, so a pilot fit at a higher
+    learning rate finds the rounds, and the model is then fitted on all rows.
 
     Attributes
     ----------
@@ -149,7 +149,7 @@ class Booster(Model):
                 X = X.take(is_train)
                 target = target.take(is_train)
             self._train(self.build_dataset(X, target), None, learning_rate, rounds, holdout_folds)
-        elif len(X) >= LARGE_TABLE_ROWS:
+        elif target.structure_row_count >= LARGE_TABLE_ROWS and not target.uses_all_rows:
             datasets = self._split_dataset(X, target, target.get_validation_mask(1))
             schedule = self._plan_schedule(datasets, learning_rate, rounds or MAX_ROUNDS)
             self._train(*datasets, *schedule, 1)
@@ -256,16 +256,18 @@ class Booster(Model):
         max_pilot_rounds = MAX_ROUNDS // PILOT_RATE_MULTIPLIER
         if max_rounds:
             max_pilot_rounds = math.ceil(max_rounds * rate / pilot_rate)
-        is_small = len(X) < SMALL_TABLE_ROWS and not target.is_time_ordered
+        is_small = target.structure_row_count < SMALL_TABLE_ROWS and not target.is_time_ordered
         start_time = time.monotonic()
         pilot_rounds: list[int] = []
         for rotation in range(SMALL_TABLE_PILOT_COUNT if is_small else 1):
             is_validation = target.get_validation_mask(PILOT_HOLDOUT_FOLDS, rotation)
             datasets = self._split_dataset(X, target, is_validation)
-            round_count = self._train(*datasets, pilot_rate, max_pilot_rounds, PILOT_HOLDOUT_FOLDS)
+            with self.limit_pilot_time(target):
+                pilot_rounds.append(
+                    self._train(*datasets, pilot_rate, max_pilot_rounds, PILOT_HOLDOUT_FOLDS)
+                )
             if rotation == 0:
                 first_pilot = self._booster, self._effective_params, self.is_truncated
-            pilot_rounds.append(round_count)
             elapsed_seconds = time.monotonic() - start_time
             # Another pilot must leave time for the final fit.
             if self.options.remaining_seconds < 3 * elapsed_seconds / len(pilot_rounds):
@@ -275,6 +277,11 @@ class Booster(Model):
         total_step = FULL_DATA_MULTIPLIER * pilot_rate * float(np.mean(pilot_rounds))
         total_step = min(total_step, (max_rounds or math.inf) * rate)
         rounds = int(min(total_step / rate, max(self.options.remaining_seconds, 0) / round_seconds))
+        if target.uses_all_rows:
+            rounds = max(rounds, math.ceil(total_step / max(MAX_LEARNING_RATE, rate)))
+            self._train(self.build_dataset(X, target), None, total_step / rounds, rounds, 0)
+            self.is_truncated |= first_pilot[-1]
+            return
         if rounds >= int(total_step / pilot_rate) and self.options.remaining_seconds > 0:
             rounds = max(rounds, 1)
             dataset = self.build_dataset(X, target)

@@ -124,6 +124,8 @@ class _ModelStage(NamedTuple):
 class FoldPipeline:
     """Fits a candidate on one fold, and predicts new rows from picklable state."""
 
+    _withheld_terms: tuple[str, ...] = ()
+
     def fit_predict(
         self,
         candidate: Candidate,
@@ -154,6 +156,7 @@ class FoldPipeline:
         id_column = fold.vectorizer_config.id_column
         is_id_used = id_column is not None and candidate.references_column(id_column)
         self._hidden_column = None if is_id_used else id_column
+        self._withheld_terms = fold.vectorizer_config.withheld_terms
         self._hides_ngrams = TextNgrams() not in candidate.feature_steps.explicit_options
         self._feature_pipeline, features = fold.fit_features(
             candidate.feature_steps, needs_matrix=not self._takes_frame or bool(encodings)
@@ -221,6 +224,7 @@ class FoldPipeline:
         if self._takes_frame and features.frame is not None:
             frame = drop_column(features.frame, self._hidden_column)
             if self._is_forecaster:  # A feature step may have dropped or changed these.
+                frame = frame.drop(columns=list(self._withheld_terms), errors="ignore")
                 frame = frame.assign(**rows.panel_keys.set_axis(frame.index))
             return frame.replace([np.inf, -np.inf], np.nan)
         matrix: Any = features.matrix

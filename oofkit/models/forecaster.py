@@ -64,7 +64,8 @@ class LagRegressor(PanelModel):
         covariates = self._covariates.fit_transform(X, all_rows.steps, history.panel)
         indices, origins = self._sample_forecasts(all_rows)
         rows = all_rows.take(indices)
-        target = target.take(indices)
+        planned_count = np.clip(target.structure_row_count, MIN_TRAINING_ROWS, MAX_TRAINING_ROWS)
+        target = replace(target.take(indices), planned_row_count=int(planned_count))
         levels, ratios = compute_lag_features(history, rows, origins)
         self._min_scale = MIN_SCALE_FRACTION * float(np.mean(np.abs(target.y))) or 1.0
         self._level_name = self._choose_level(levels, target.y)

@@ -26,6 +26,7 @@ class PanelModel(Model):
 
     panel: Panel | None = None
     feature_names: tuple[str, ...] = ()
+    fits_quantiles = False
 
     @override
     def fit(self, X: Any, target: TrainingTarget) -> None:

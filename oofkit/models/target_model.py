@@ -12,6 +12,7 @@ import pandas as pd
 
 from oofkit.competition import Panel
 from oofkit.errors import OofkitError
+from oofkit.evaluation.cv_plan import VALIDATED_INNER_FOLD_COUNT
 from oofkit.features import FeatureMatrix, TrainingTarget
 from oofkit.features.base import MAX_ENCODED_ELEMENTS
 from oofkit.features.selection import select_correlated_columns
@@ -20,6 +21,8 @@ from oofkit.metrics import Array
 from oofkit.models.base import SEED_MODULUS, FitOptions, Model
 from oofkit.models.candidate import Candidate
 from oofkit.models.forecaster import create_forecaster, is_forecast_model
+from oofkit.models.numerics import compute_quantile
+from oofkit.sampling import subsample_rows
 
 type ModelInput = FeatureMatrix | pd.DataFrame
 type EffectiveParams = Mapping[str, Mapping[str, Any]]
@@ -115,7 +118,8 @@ class TargetModel:
         if candidate.max_rows and len(X) > candidate.max_rows and not is_forecaster:
             rows = _subsample_training_rows(target, candidate.max_rows)
             X = take_input_rows(X, rows)
-            target = target.take(rows)
+            planned_count = min(target.structure_row_count, candidate.max_rows)
+            target = replace(target.take(rows), planned_row_count=planned_count)
         self._column_indices = None
         if isinstance(X, FeatureMatrix) and len(X.names) > (candidate.max_columns or math.inf):
             self._column_indices = select_correlated_columns(X, target, candidate.max_columns or 0)
@@ -134,6 +138,8 @@ class TargetModel:
         if base is not None:
             self._base_model = context.fit_model(base, candidate.seed, f"{label}-base", X, target)
             target = replace(target, base_margin=self._predict_margin(self._base_model, X))
+        if target.is_asymmetric and not candidate.model_class.fits_quantiles:
+            self._offset += self._estimate_quantile_shift(candidate, X, target, context, label)
         self._models = []
         for index in range(candidate.seeds):
             model = context.fit_model(
@@ -154,6 +160,24 @@ class TargetModel:
         if self._log_unit is not None:
             predictions = np.expm1(np.minimum(predictions, self._max_log)) * self._log_unit
         return predictions
+
+    def _estimate_quantile_shift(
+        self,
+        candidate: Candidate,
+        X: ModelInput,
+        target: TrainingTarget,
+        context: FitContext,
+        label: str,
+    ) -> Array:
+        """Return the target's quantile of a pilot model's residuals on inner validation rows."""
+        is_validation = target.get_validation_mask(VALIDATED_INNER_FOLD_COUNT)
+        X_train, X_validation = (take_input_rows(X, m) for m in (~is_validation, is_validation))
+        pilot = context.fit_model(
+            candidate, candidate.seed, f"{label}-pilot", X_train, target.take(~is_validation)
+        )
+        validation = target.take(is_validation)
+        residuals = validation.y - self._predict_checked(pilot, X_validation)
+        return compute_quantile(residuals, validation)
 
     def _predict_margin(self, model: Model, X: ModelInput) -> Array:
         predictions = self._predict_checked(model, X)
@@ -187,10 +211,13 @@ def take_input_rows(X: ModelInput, rows: Array | slice) -> ModelInput:
 
 def _subsample_training_rows(target: TrainingTarget, max_rows: int) -> Array:
     """Return random rows, or the latest under time order, and one row of each class besides."""
-    rows = np.random.default_rng(0).permutation(len(target.y))
-    if target.is_time_ordered:
-        rows = rows[np.argsort(-target.inner_fold_ids[rows], kind="stable")]
-    return np.union1d(rows[:max_rows], target.find_first_class_rows())
+    if not target.is_time_ordered:
+        return target.subsample_indices(max_rows)
+    order = np.argsort(-target.inner_fold_ids, kind="stable")
+    is_cut = target.inner_fold_ids == target.inner_fold_ids[order[max_rows]]
+    later_rows = order[: np.argmax(is_cut[order])]
+    cut_rows = np.flatnonzero(is_cut)[subsample_rows(is_cut.sum(), max_rows - len(later_rows))]
+    return np.union1d(np.r_[later_rows, cut_rows], target.find_first_class_rows())
 
 
 def _adapt_input(model: Model, X: ModelInput) -> Any:

@@ -1,15 +1,19 @@
 """Exponential smoothing with drift, for seasonally adjusted series."""
 
+import math
 from dataclasses import dataclass
 from itertools import product
 from typing import Self
 
 import numpy as np
+import pandas as pd
 import scipy
 
 from oofkit.features.history import divide_or_nan
 from oofkit.metrics import Array
 
+MIN_OVERLAP_FRACTION = 0.04  # Two weeks of a year, over which its start and its end are compared.
+MIN_TREND_ERROR_RATIO = 4  # Noise alone gives about 2 / 3, and over a few windows seldom more.
 HALF_LIFE_COUNT = 8
 MIN_HALF_LIFE_STEPS = 0.3
 DRIFT_FRACTIONS = (0.5, 1.0)
@@ -69,6 +73,20 @@ class Trend:
         return cls(*np.mean([np.array(lines[index])[:, sample_count:] for index in best], axis=0))
 
 
+def is_trend(values: Array, season: int, horizon: int) -> bool:
+    """Return whether recent changes continue the preceding ones, rather than repeat a season's.
+
+    Over fewer than two seasons, a curved trend would otherwise be fitted as a seasonal profile.
+    """
+    window = max(min(horizon, season // 8), 1)
+    frame = pd.DataFrame(values.T)
+    changes = frame.rolling(window, min_periods=1).mean().diff(window).mean(axis=1)
+    lag = min(season, len(changes) - 3 * window)
+    errors = pd.DataFrame({"season": changes.diff(lag), "trend": changes.diff(window)})
+    squares = np.square(errors[2 * window + lag - 1 :].dropna()).sum()
+    return bool(squares["season"] > MIN_TREND_ERROR_RATIO * squares["trend"])
+
+
 def smooth_levels(values: Array, window: int) -> Array:
     """Return each series' centered moving average around its linear trend, for all steps."""
     is_observed = ~np.isnan(values)
@@ -80,7 +98,10 @@ def smooth_levels(values: Array, window: int) -> Array:
     variances = (is_observed * np.square(offsets)).sum(axis=1, keepdims=True)
     has_trend = np.sqrt(12 * variances / counts) >= 1.5 * window
     drifts = np.nansum(values * offsets, axis=1, keepdims=True) / np.maximum(variances, 1)
-    line += has_trend * drifts * offsets
+    # There, the change over one season gives a slope that is free of the profile.
+    lag = min(window, values.shape[1] - math.ceil(MIN_OVERLAP_FRACTION * values.shape[1]))
+    changes = np.ma.masked_invalid(values[:, lag:] - values[:, :-lag]).mean(axis=1, keepdims=True)
+    line += np.where(has_trend, drifts, np.ma.filled(changes, 0) / lag) * offsets
     sums, fractions = (
         scipy.ndimage.uniform_filter1d(array, window, mode="constant")
         for array in (np.nan_to_num(values - line), is_observed.astype(float))

@@ -18,7 +18,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """Write `arrays` as an uncompressed joblib file."""
     import joblib
 
-    joblib.dump({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+    items = ((name, array) for name, array in arrays.items() if array is not None)
+    joblib.dump({name: np.ascontiguousarray(array) for name, array in items}, path)
 
 
 def read_arrays(path: Path, *, memory_map: bool) -> dict[str, Array]:

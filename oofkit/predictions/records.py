@@ -44,24 +44,41 @@ class Predictions:
         Test predictions.
     covered : ndarray of shape (train rows,)
         The OOF mask. Under time folds, the earliest rows are never validated.
+    repeat_oof : ndarray of shape (repeats, train rows, outputs), optional
+        Each repeat's predictions, if there are several. Their mean, `oof`, approaches leave-one-out
+        predictions, which oppose each row's own label, so it is neither scored nor stacked.
     """
 
     oof: Array
     test: Array
     covered: Array
+    repeat_oof: Array | None = None
+
+    @property
+    def scored_oof(self) -> Array:
+        """The argument of `Evaluator.score`."""
+        return self.oof if self.repeat_oof is None else self.repeat_oof
+
+    def get_repeat(self, repeat: int) -> Array:
+        """Return one repeat's `(rows, outputs)` predictions. External ones have only `oof`."""
+        return self.oof if self.repeat_oof is None else self.repeat_oof[repeat]
 
     @classmethod
     def from_training_scale(cls, evaluator: Evaluator, oof: Array, test: Array) -> Self:
-        """Convert `(rows, outputs)` arrays from the training scale to the stored form."""
+        """Convert each repeat's `oof`, and `test`, from the training scale to the stored form."""
         convert = evaluator.metric.from_training_scale
-        return cls(convert(oof), convert(test), evaluator.oof_mask).to_storage_precision()
+        repeat_oof = convert(oof) if len(oof) > 1 else None
+        predictions = cls(convert(oof.mean(axis=0)), convert(test), evaluator.oof_mask, repeat_oof)
+        return predictions.to_storage_precision()
 
     def to_storage_precision(self) -> Self:
         """Return the arrays as float64, or as float32 if they are large and well scaled."""
         is_large = self.oof.size > MAX_FLOAT64_ELEMENTS
         max_magnitude = MAX_FLOAT32_MAGNITUDE_RATIO * self.test.std(dtype=np.float64)
         dtype = np.float32 if is_large and np.abs(self.test).max() < max_magnitude else np.float64
-        return type(self)(np.asarray(self.oof, dtype), np.asarray(self.test, dtype), self.covered)
+        oof, test = np.asarray(self.oof, dtype), np.asarray(self.test, dtype)
+        repeat_oof = None if self.repeat_oof is None else np.asarray(self.repeat_oof, dtype)
+        return type(self)(oof, test, self.covered, repeat_oof)
 
 
 class RecordKind(StrEnum):

@@ -10,6 +10,7 @@ from oofkit.competition import Competition
 from oofkit.evaluation import Evaluator
 from oofkit.metrics import Array
 from oofkit.predictions import PredictionRecord, PredictionStore
+from oofkit.sampling import subsample_rows
 
 MAX_SAMPLED_ROWS = 20_000
 MAX_LISTED_COLUMNS = 20
@@ -42,8 +43,8 @@ def compute_mean_importance(records: Sequence[PredictionRecord]) -> dict[str, fl
 
 def compute_drift(competition: Competition) -> dict[str, float]:
     """Return the largest total variation distances between train and test, by column."""
-    train = competition.train.iloc[sample_indices(len(competition.train), MAX_SAMPLED_ROWS)]
-    test = competition.test.iloc[sample_indices(len(competition.test), MAX_SAMPLED_ROWS)]
+    train = competition.train.iloc[subsample_rows(len(competition.train), MAX_SAMPLED_ROWS)]
+    test = competition.test.iloc[subsample_rows(len(competition.test), MAX_SAMPLED_ROWS)]
     distances = {}
     for name in train.columns.drop(competition.settings.id, errors="ignore"):
         values = pd.concat([train[name], test[name]], ignore_index=True)
@@ -60,17 +61,12 @@ def _compute_residuals(oof: Array, evaluator: Evaluator) -> Array:
     residuals = []
     for target_index, target in enumerate(evaluator.targets):
         y_true = evaluator.scoring_targets[target_index].y_true
-        rows = sample_indices(len(y_true), MAX_SAMPLED_ROWS)
+        rows = subsample_rows(len(y_true), MAX_SAMPLED_ROWS)
         predictions = evaluator.select_oof(oof, target_index)[rows]
         is_multiclass = predictions.ndim > 1
         expected = np.eye(target.output_count)[y_true[rows]] if is_multiclass else y_true[rows]
         residuals.append(np.ravel(predictions - expected))
     return np.concatenate(residuals)
-
-
-def sample_indices(row_count: int, max_rows: int) -> Array:
-    """Return seeded random row indices. Evenly spaced ones would skip whole series of a panel."""
-    return np.sort(np.random.default_rng(0).permutation(row_count)[:max_rows])
 
 
 def assign_bins(values: pd.Series, bin_count: int) -> Array:

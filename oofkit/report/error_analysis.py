@@ -11,8 +11,9 @@ from oofkit.evaluation import PostProcessor
 from oofkit.formatting import format_number
 from oofkit.metrics import Array, TargetSchema, TaskType
 from oofkit.report import plots
-from oofkit.report.diagnostics import assign_bins, sample_indices
+from oofkit.report.diagnostics import assign_bins
 from oofkit.report.section import Section
+from oofkit.sampling import subsample_rows
 
 MAX_ANALYZED_TARGETS = 3
 MAX_CONFUSION_CLASSES = 12
@@ -121,7 +122,7 @@ def _select_scored_rows(
 
 
 def _plot_residuals(rows: _ScoredRows) -> str:
-    sample = sample_indices(len(rows.y_true), MAX_SCATTER_POINTS)
+    sample = subsample_rows(len(rows.y_true), MAX_SCATTER_POINTS)
     predictions = rows.predictions[sample]
     axes = plots.create_axes()
     axes.plot(predictions, rows.y_true[sample] - predictions, ".", markersize=3, alpha=0.5)
@@ -170,7 +171,7 @@ def _plot_calibration(rows: _ScoredRows) -> str:
 
 def _build_segment_table(competition: Competition, rows: _ScoredRows) -> list[list[str]]:
     """Return each column's worst bin, ranked by the z-score of its mean error."""
-    sample = sample_indices(len(rows.indices), MAX_SEGMENT_SAMPLE_ROWS)
+    sample = subsample_rows(len(rows.indices), MAX_SEGMENT_SAMPLE_ROWS)
     table = competition.train.iloc[rows.indices[sample]]
     errors = rows.errors[sample]
     segments = []

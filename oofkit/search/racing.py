@@ -33,7 +33,7 @@ def improves_incumbent(
         The candidate's predictions, on the training scale.
     """
     evaluator = competition.evaluator
-    stored_predictions = store.load(incumbent).oof[split.validation_indices]
+    stored_predictions = store.load(incumbent).get_repeat(split.repeat)[split.validation_indices]
     baseline = evaluator.metric.to_training_scale(np.asarray(stored_predictions, np.float64))
     baseline_score = evaluator.score_split(split, baseline)
     blends = (baseline + weight * (validation_predictions - baseline) for weight in BLEND_WEIGHTS)

@@ -12,7 +12,7 @@ import pandas as pd
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.evaluation import Score, ScoreDifference
 from oofkit.features import Features
-from oofkit.features.steps import apply_function
+from oofkit.features.steps import apply_function, get_function_name
 from oofkit.formatting import Table, format_number
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
@@ -119,7 +119,7 @@ def ablate_features(
 
 def _list_step_variants(features: Features) -> dict[str, Features]:
     steps = [*features.steps, *features.encoders, *features.explicit_options]
-    names = [_get_step_name(step) for step in steps]
+    names = [get_function_name(step) for step in steps]
     return {
         name if names.count(name) == 1 else f"{name}-{index + 1}": Features(
             steps[:index], steps[index + 1 :], original=features.original
@@ -168,11 +168,6 @@ def _train_variants(
         store.remove_records(store.list_names())
         store.remove_unpublished("")
     return [results[variant.name] for variant in candidates]
-
-
-def _get_step_name(step: Any) -> str:
-    function = step.func if isinstance(step, partial) else step
-    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _make_constant(table: pd.DataFrame, column: Hashable) -> pd.DataFrame:

@@ -123,7 +123,7 @@ class CandidateRun:
             name=self.candidate.name,
             key=self.key,
             kind=RecordKind.MODEL,
-            cv_score=evaluator.score(predictions.oof),
+            cv_score=evaluator.score(predictions.scored_oof),
             context=self._store.context,
             key_components=self.fingerprint.components,
             params={name: repr(value) for name, value in self.candidate.params.items()},
@@ -153,18 +153,15 @@ class CandidateRun:
         self.fold_results[label] = replace(result, pipeline=None)
 
     def _assemble_predictions(self) -> tuple[Array, Array]:
-        """Return the OOF predictions averaged over repeats, and the mean test predictions."""
-        cv_plan = self._competition.cv_plan
-        oof_sum = np.zeros((len(cv_plan.oof_mask), len(self._competition.output_names)))
-        repeat_counts = np.zeros((len(oof_sum), 1))
+        """Return each repeat's OOF predictions, and the mean test predictions."""
+        shape = (*self._competition.cv_plan.fold_ids.shape, len(self._competition.output_names))
+        oof = np.full(shape, np.nan)
         test_predictions = []
         for split in self.splits:
             result = self.fold_results[split.label]
-            oof_sum[split.validation_indices] += result.validation_predictions
-            repeat_counts[split.validation_indices] += 1
+            oof[split.repeat, split.validation_indices] = result.validation_predictions
             if result.test_predictions is not None:
                 test_predictions.append(result.test_predictions)
-        oof = oof_sum / np.where(repeat_counts, repeat_counts, np.nan)
         return oof, np.average(test_predictions, 0, list(self.test_weights.values()))
 
     def _compute_importance(self) -> dict[str, float]:

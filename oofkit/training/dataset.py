@@ -51,6 +51,7 @@ class Dataset:
     uses_absolute_error: bool
     quantile: float
     cv_plan: CVPlan
+    planned_row_count: int
     train_count: int
     test_count: int
     panel: Panel | None
@@ -80,7 +81,7 @@ class Dataset:
         ]
         inner_fold_ids = self._assign_inner_folds(label_indices[~is_original], is_original.sum())
         targets = tuple(
-            self._select_target(index, label_indices, inner_fold_ids, len(stored_indices))
+            self._select_target(index, split, label_indices, inner_fold_ids, len(stored_indices))
             for index in range(len(self.targets))
         )
         if isinstance(self.table, FeatureMatrix):
@@ -99,7 +100,12 @@ class Dataset:
         return np.r_[self.cv_plan.make_inner_fold_ids(train_indices), original_ids].astype(np.int8)
 
     def _select_target(
-        self, index: int, label_indices: Array, inner_fold_ids: Array, row_count: int
+        self,
+        index: int,
+        split: CVSplit,
+        label_indices: Array,
+        inner_fold_ids: Array,
+        row_count: int,
     ) -> FoldTarget:
         schema = self.targets[index]
         is_labeled = ~np.isnan(self.y[label_indices, index])
@@ -110,6 +116,10 @@ class Dataset:
         rows: Array | slice = slice(None)
         if not is_labeled.all():
             rows = np.r_[np.flatnonzero(is_labeled), len(label_indices) : row_count]
+        is_original = label_indices >= self.train_count
+        interleaved_ids = self.cv_plan.make_interleaved_fold_ids(label_indices[~is_original])
+        if interleaved_ids is not None:
+            interleaved_ids = np.r_[interleaved_ids, inner_fold_ids[is_original]][is_labeled]
         label_indices = label_indices[is_labeled]
         y = self.y[label_indices, index]
         classes = np.empty(0, np.intp)
@@ -124,6 +134,9 @@ class Dataset:
             is_time_ordered=self.cv_plan.is_time_ordered,
             class_labels=tuple(schema.classes[class_index] for class_index in classes),
             quantile=self.quantile,
+            uses_all_rows=split.is_refit or self.cv_plan.is_time_ordered,
+            interleaved_fold_ids=interleaved_ids,
+            planned_row_count=self.planned_row_count,
         )
         row_weight = None if self.row_weight is None else self.row_weight[label_indices]
         return FoldTarget(schema, labels, row_weight, rows, classes)
@@ -166,15 +179,16 @@ def build_dataset(
     )
     keeps_frame = keeps_frame or competition.panel is not None
     pipeline = SharedFeaturePipeline(features, config, keeps_frame=keeps_frame)
-    table = pipeline.fit_transform(competition.table, original_y, evaluator.targets)
+    table = pipeline.fit_transform(competition.table, original_y, evaluator)
     y = evaluator.metric.to_training_scale(evaluator.y)
     if features.original == "rows":
         y = np.concatenate([y, original_y])
-    row_weight = _compute_row_weight(competition, len(y) - len(evaluator.y))
+    original_count = len(y) - len(evaluator.y)
+    row_weight = _compute_row_weight(competition, original_count)
     return Dataset(
         table=table,
         shared_pipeline=try_serialize_pipeline(pipeline, root),
-        vectorizer_config=config,
+        vectorizer_config=pipeline.config,
         targets=evaluator.targets,
         y=y,
         row_weight=row_weight,
@@ -182,6 +196,7 @@ def build_dataset(
         uses_absolute_error=evaluator.metric.uses_absolute_error,
         quantile=evaluator.metric.quantile,
         cv_plan=competition.cv_plan,
+        planned_row_count=len(competition.cv_plan.median_split.train_indices) + original_count,
         train_count=len(competition.train_ids),
         test_count=len(competition.test_ids),
         root=root,

@@ -162,7 +162,7 @@ class EnsembleBuilder(StoredEnsembles):
                 name=name,
                 key=key,
                 kind=RecordKind.ENSEMBLE,
-                cv_score=self.competition.evaluator.score(predictions.oof),
+                cv_score=self.competition.evaluator.score(predictions.scored_oof),
                 context=self.store.context,
                 key_components=components,
                 members=member_keys,
@@ -180,15 +180,21 @@ class EnsembleBuilder(StoredEnsembles):
         self, ensembler: Ensembler, members: list[PredictionRecord], *, with_features: bool
     ) -> tuple[Predictions, FittedEnsemble]:
         evaluator = self.competition.evaluator
-        oof_members, test_members = self._load_members(members, with_features=with_features)
         # A blend reads no labels, and a time fold's training rows never saw its labels.
         is_leak_free = isinstance(ensembler, Blend) or evaluator.cv_plan.is_time_ordered
-        subtrees = {} if is_leak_free else self._load_subtrees(members)
+        results = []
         with Progress() as progress:
-            tree = EnsembleTree(ensembler, oof_members, subtrees)
-            oof, fitted = tree.cross_fit(evaluator, progress.update)
+            for repeat, repeat_evaluator in enumerate(evaluator.repeats):
+                oof_members, test_members = self._load_members(
+                    members, repeat, with_features=with_features
+                )
+                subtrees = {} if is_leak_free else self._load_subtrees(members, repeat)
+                tree = EnsembleTree(ensembler, oof_members, subtrees)
+                results.append(tree.cross_fit(repeat_evaluator, progress.update))
+        oof, fits = zip(*results, strict=True)
+        fitted = FittedEnsemble.average(fits)
         test = fitted.predict(test_members, evaluator.metric)
-        return Predictions.from_training_scale(evaluator, oof, test), fitted
+        return Predictions.from_training_scale(evaluator, np.stack(oof), test), fitted
 
     def _validate_name(self, name: str, members: list[PredictionRecord]) -> None:
         versions = self.store.list_versions(validate_record_name(name))

@@ -102,20 +102,24 @@ class StoredEnsembles:
         metric = self.competition.evaluator.metric
         return metric.from_training_scale(artifact.fitted.predict(members, metric))
 
-    def _load_subtrees(self, records: list[PredictionRecord]) -> dict[int, EnsembleTree]:
+    def _load_subtrees(
+        self, records: list[PredictionRecord], repeat: int
+    ) -> dict[int, EnsembleTree]:
         subtrees = {}
         for index, record in enumerate(records):
             if record.kind == RecordKind.ENSEMBLE:
                 ensembler, with_features = self.load_definition(record)
                 members = self._find_members(record)
-                oof_members, _ = self._load_members(members, with_features=with_features)
-                subtrees[index] = EnsembleTree(ensembler, oof_members, self._load_subtrees(members))
+                oof_members, _ = self._load_members(members, repeat, with_features=with_features)
+                subtrees[index] = EnsembleTree(
+                    ensembler, oof_members, self._load_subtrees(members, repeat)
+                )
         return subtrees
 
     def _load_members(
-        self, records: list[PredictionRecord], *, with_features: bool
+        self, records: list[PredictionRecord], repeat: int = 0, *, with_features: bool
     ) -> tuple[Members, Members]:
-        """Return the verified records' OOF predictions and test predictions."""
+        """Return the verified records' predictions: OOF ones in `repeat`, and test ones."""
 
         @lru_cache(MAX_OPEN_MEMBERS)
         def load_member(index: int) -> Predictions:
@@ -123,7 +127,9 @@ class StoredEnsembles:
 
         _, train_features, test_features = self._features if with_features else (None, None, None)
         return (
-            Members(len(records), lambda index: load_member(index).oof, train_features),
+            Members(
+                len(records), lambda index: load_member(index).get_repeat(repeat), train_features
+            ),
             Members(len(records), lambda index: load_member(index).test, test_features),
         )
 
@@ -168,8 +174,13 @@ class StoredEnsembles:
             return artifact
         ensembler, with_features = self.load_definition(record)
         logger.info("%s has no saved fit, so it is fitted again.", record.name)
-        members, _ = self._load_members(self._find_members(record), with_features=with_features)
-        fitted = fit_ensemble(ensembler, members, self.competition.evaluator)
+        fits = []
+        for repeat, evaluator in enumerate(self.competition.evaluator.repeats):
+            members, _ = self._load_members(
+                self._find_members(record), repeat, with_features=with_features
+            )
+            fits.append(fit_ensemble(ensembler, members, evaluator))
+        fitted = FittedEnsemble.average(fits)
         return self._save_artifact(record, fitted, with_features=with_features)
 
 

@@ -6,15 +6,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
-from oofkit.features import Encoder, Features, FoldData
+from oofkit.features import Encoder, FeatureMatrix, Features, FoldData
 from oofkit.features.serialization import serialize_pipeline, try_serialize_pipeline
 from oofkit.features.training_target import remove_target_offset
 from oofkit.metrics import Array
 from oofkit.models.base import FitOptions
 from oofkit.models.candidate import Candidate
-from oofkit.models.fold_pipeline import Encoding, FoldPipeline
+from oofkit.models.fold_pipeline import Encoding, FoldInput, FoldPipeline
 from oofkit.models.target_model import FitContext
 from oofkit.training.dataset import Dataset
 
@@ -73,6 +75,8 @@ def encode_fold(
         raise OofkitError(
             f"{type(encoder).__name__} needs dense columns; the feature steps returned sparse ones"
         )
+    if features.fold_steps:
+        matrix = _hide_supervised_columns(matrix, fold, features)
     encodings: list[Encoding | None] = []
     for target in fold.targets:
         if target.is_constant:
@@ -82,6 +86,26 @@ def encode_fold(
         fitted_encoder, columns = encoder.fit_transform(FoldData(matrix.take(target.rows), labels))
         encodings.append(Encoding(serialize_pipeline(fitted_encoder), columns))
     return EncodedFold(tuple(encodings))
+
+
+def _hide_supervised_columns(
+    matrix: FeatureMatrix, fold: FoldInput, features: Features
+) -> FeatureMatrix:
+    """Zero the columns that change when the transformers are fitted on shuffled labels.
+
+    Such a column may hold the labels of a row's neighbors. Its difference from a group mean, or
+    its cross with the group, then reveals the row's own label in training only.
+    """
+    order = np.random.default_rng(0).permutation(len(fold.y))
+    shuffled_fold = replace(fold, y=fold.y.iloc[order].set_axis(fold.y.index))
+    shuffled: Any = shuffled_fold.fit_features(features, needs_matrix=True)[1].matrix
+    shuffled_columns = dict(zip(shuffled.names, shuffled.values.T, strict=True))
+    values = matrix.values.copy(order="F")
+    for name, column in zip(matrix.names, values.T, strict=True):
+        # A selector chooses other columns for other labels, and does not change their values.
+        if not np.array_equal(column, shuffled_columns.get(name, column), equal_nan=True):
+            column[:] = 0
+    return replace(matrix, values=values)
 
 
 def fit_fold(

@@ -17,7 +17,7 @@ from oofkit.file_io import ignore_read_only
 from oofkit.metrics import METRICS, Metric, TaskType, custom_metric, find_metric
 from oofkit.paths import WorkspacePaths
 from oofkit.workspace.creation import confirm_options, revert_refused_options
-from oofkit.workspace.migrations import adopt_legacy_records, find_last_context
+from oofkit.workspace.migrations import adopt_legacy_records, find_last_context, rescore_records
 from oofkit.workspace.stored_context import (
     RecipeDigests,
     StoredContext,
@@ -83,6 +83,7 @@ class ContextCache:
         store = predictions.PredictionStore(paths, context, self._compute_recipe_key(recipe))
         store.recipe_files = recipe.input_files
         adopt_legacy_records(competition, store)
+        rescore_records(competition, store)
         predictions.rescore_external_predictions(competition, store)
         loaded = WorkspaceContext(competition, recipe, store)
         self._context = None if is_read_only else loaded

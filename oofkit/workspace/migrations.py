@@ -8,16 +8,18 @@ atomic write that can be repeated, and a read-only workspace repeats them in mem
 import logging
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from oofkit.errors import OofkitError
+from oofkit.errors import OofkitError, format_list
+from oofkit.evaluation.score import SCORE_VERSION
 from oofkit.file_io import ignore_read_only, read_json, write_bytes, write_json
 from oofkit.paths import WorkspacePaths
-from oofkit.predictions.records import RECORD_FORMAT, PredictionRecord
-from oofkit.predictions.store import PredictionStore
+from oofkit.predictions.records import RECORD_FORMAT, PredictionRecord, RecordKind
+from oofkit.predictions.store import CorruptRecordError, PredictionStore
 from oofkit.workspace import format_1
 from oofkit.workspace.format_1 import LegacyState
 from oofkit.workspace.stored_context import RecipeDigests, StoredContext, compute_reader_digest
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("oofkit")
 
+AVERAGED_REPEATS_REASON = "its repeats were averaged, which leaks labels into a stack; train again"
 MAX_RESCORED_RECORDS = 5
 SCORE_TOLERANCE = 1e-9
 _FORMAT_1_PATTERN = re.compile(rb"(workspace_format\W*=\s*)1\b")
@@ -103,6 +106,35 @@ def adopt_legacy_records(
     if can_score and aliases != stored_aliases:
         with ignore_read_only():
             write_json(paths.aliases_file, aliases)
+
+
+def rescore_records(competition: Competition, store: PredictionStore) -> None:
+    """Correct the scores that an earlier release pooled over folds or averaged over repeats."""
+    evaluator = competition.evaluator
+    records = [
+        record
+        for record in _iterate_records(store)
+        if record.cv_score.version < SCORE_VERSION and record.context == store.context
+    ]
+    has_repeats = evaluator.cv_plan.repeat_count > 1
+    if not records or not (has_repeats or any(evaluator.averages_folds)):
+        return
+    changes: dict[str, str] = {}
+    for record in records:
+        with suppress(CorruptRecordError), ignore_read_only():
+            score = evaluator.score(store.load(record).scored_oof)
+            rescored = replace(record, cv_score=score)
+            if has_repeats and record.kind is not RecordKind.EXTERNAL:
+                rescored = replace(rescored, exclusion_reason=AVERAGED_REPEATS_REASON)
+            store.write_manifest(rescored)
+            changes.setdefault(
+                record.name, f"{record.name} ({record.score:.5g} to {score.value:.5g})"
+            )
+    logger.warning(
+        "This release corrects how these folds are scored. Recomputed: %s.%s",
+        format_list(changes.values()),
+        " Train them again, since their repeats were stored only as a mean." * has_repeats,
+    )
 
 
 def _read_legacy_state(paths: WorkspacePaths) -> LegacyState | None:
@@ -188,7 +220,7 @@ def _has_same_score(
     record: PredictionRecord, competition: Competition, store: PredictionStore
 ) -> bool:
     try:
-        score = competition.evaluator.score(store.load(record).oof)
+        score = competition.evaluator.score(store.load(record).scored_oof)
     except OofkitError:
         return False
     values = [score.value, *score.folds]

@@ -179,3 +179,25 @@ def test_fold_file_with_several_columns_gives_repeats():
 def test_fold_file_when_invalid_is_refused(table, fields, message):
     with pytest.raises(OofkitError, match=message):
         load_with_fold_file(pd.DataFrame(table), f'folds = {{ file = "team.csv"{fields} }}\n')
+
+
+@pytest.mark.parametrize("name", ["candidate_id", "season_ticket_id", "update_no", "holiday"])
+def test_folds_with_a_row_number_whose_name_holds_a_time_word_are_shuffled(name):
+    train, test, _ = (table.rename(columns={"id": name}) for table in make_tables())
+    competition = create_workspace((train, test, None), "auc").competition
+    assert competition.settings.folds.kind == "stratified"
+
+
+@pytest.mark.parametrize("kind", ["group", "time", "stratified"])
+@pytest.mark.parametrize("is_shuffled", [False, True])
+def test_folds_with_example_test_rows_are_inferred_from_train(kind, is_shuffled):
+    train, _, _ = make_tables(row_count=600)
+    if kind == "group":
+        train["patient"] = [f"p{index * 37 % 101}" for index in train.id // 6]
+    train = train.sample(frac=1, random_state=0) if is_shuffled else train
+    if kind == "time":
+        train["date"] = pd.date_range("2024-01-01", periods=200).repeat(3)
+    test = train[:3].drop(columns="y").assign(id=[1000, 1001, 1002], b=np.nan)
+    competition = create_workspace((train, test, None), "auc").competition
+    assert competition.settings.folds.kind == kind
+    assert "b" in competition.table

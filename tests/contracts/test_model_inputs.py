@@ -42,10 +42,9 @@ def test_every_model_on_edge_case_columns_beats_a_constant(task, metric):
     assert "a" in results[LEARNERS.index("lightgbm")].record.importance
 
 
-def test_float32_models_on_a_target_with_a_large_offset_beat_a_constant():
+def test_every_model_on_a_target_with_a_large_offset_beats_a_constant():
     train, test, sample = make_tables("regression")
     tables = (train.assign(y=train.y + 1.7e9), test, sample)
     workspace = create_workspace(tables, "r2", settings=TWO_FOLDS)
-    names = ["lightgbm", "xgboost", "catboost", "mlp", "kernel"]
-    scores = {result.name: result.score for result in workspace.train_all(make_candidates(names))}
-    assert [name for name in names if scores[name] < 0.15] == []
+    scores = {result.name: result.score for result in workspace.train_all(make_candidates())}
+    assert {name: scores[name] for name in LEARNERS if scores[name] < 0.5} == {}

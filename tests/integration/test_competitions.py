@@ -141,7 +141,7 @@ def test_download_with_two_possible_targets_stops_and_names_both(cli):
 
 def test_train_with_group_folds_cannot_memorize_groups():
     train, test, sample = make_tables(row_count=600)
-    outcomes = np.random.default_rng(0).integers(0, 2, 60)
+    outcomes = np.arange(60) % 2  # Neighboring patients do not predict each other.
     train = train.assign(patient=train.id // 10, y=outcomes[train.id // 10])
     train["height"] = np.sin(train.patient * 99)
     test = test.assign(patient=test.id // 10, height=0)

@@ -9,6 +9,8 @@ from helpers import get_leaderboard_names, read_submission
 from oofkit import Workspace
 
 RECORDED_PREDICTIONS_FILE = Path(__file__).parents[1] / "workspaces" / "fixed-plans.npz"
+# The stack starts from the linear stack, which 0.2.0 corrected, so that release recorded it.
+RECORDED_STACK_FILE = RECORDED_PREDICTIONS_FILE.with_name("default-stack-0.2.0.npy")
 
 
 @pytest.mark.parametrize("plan", ["default", "blend-climb", "notebook-stack"])
@@ -20,7 +22,7 @@ def test_fixed_plan_titanic_reproduces_recorded_predictions(plan):
     expected_labels = expected.pop("submission")
     assert get_leaderboard_names(workspace) == expected.keys()
     if plan == "default":
-        del expected["stack"]  # It starts from the linear stack, whose fit has changed since.
+        expected["stack"] = np.load(RECORDED_STACK_FILE)
     for name, expected_values in expected.items():
         predictions = workspace.predictions(name)
         values = np.r_[predictions.oof, predictions.test][:, 0]

@@ -15,8 +15,9 @@ import pandas as pd
 import pytest
 from fake_kaggle import USER, Response, make_error_response
 from helpers import make_tables
+from kaggle_helpers import make_archive, make_competition_files
 
-from oofkit import OofkitError
+from oofkit import OofkitError, Workspace
 from oofkit.submissions.notebook import bundle, runtime, script
 
 NOTEBOOK = f"{USER}/oofkit-demo"
@@ -177,3 +178,54 @@ def test_notebook_with_replaced_side_table_fails():
     Path("stores.csv").write_text("hidden rows")
     with pytest.raises(ValueError, match=r"stores\.csv differs"):
         script.check_joined_files(Path(), {"stores.csv": "0123456789abcdef"})
+
+
+def create_other_workspace(extra_files, recipe=""):
+    Path("other.zip").write_bytes(make_archive(make_competition_files() | extra_files))
+    workspace = Workspace.create("other.zip", "other", metric="auc")
+    (workspace.path / "recipe.py").write_text(recipe)
+    return workspace
+
+
+PRICES = {"prices.csv": "colour,price\nred,1\ngreen,2\nblue,3\n"}
+READING_RECIPE = """
+from pathlib import Path
+
+def features(table):
+    return table.assign(size=len((Path(__file__).parent / {path!r}).read_text()))
+"""
+
+
+@pytest.mark.parametrize(
+    ("files", "recipe", "settings", "message"),
+    [
+        (PRICES, READING_RECIPE.format(path="data/prices.csv"), "", "prices.csv, which Kaggle may"),
+        ({}, READING_RECIPE.format(path="data/test.csv"), "", "test.csv, which Kaggle may"),
+        (PRICES, "", 'join = [{ file = "prices.csv", on = "colour" }]', "prices.csv, which Kaggle"),
+        ({"kaggle_evaluation/gateway.py": ""}, "", "", "kaggle_evaluation server"),
+        ({}, READING_RECIPE.format(path=".env"), "", r"\.env, which may hold credentials"),
+    ],
+    ids=["side file", "test file", "join", "evaluation API", "credentials"],
+)
+def test_submit_notebook_with_unsafe_solution_uploads_nothing(
+    files, recipe, settings, message, kaggle
+):
+    workspace = create_other_workspace(files, recipe)
+    (workspace.path / ".env").write_text("KEY=made-up")
+    with (workspace.path / "competition.toml").open("a") as file:
+        file.write(settings)
+    workspace.train("ridge")
+    with pytest.raises(OofkitError, match=message):
+        workspace.submit(notebook=True)
+    assert not kaggle.uploads
+
+
+@pytest.mark.usefixtures("skipped_verification")
+def test_submit_notebook_uploads_no_unused_file(workspace, kaggle):
+    Path("data/kaggle.json").write_text("{}")
+    Path("data/notes.txt").write_text("unused")
+    workspace.submit(notebook=True)
+    models = [*kaggle.datasets.values()][-1]["files"]["models.bin"]
+    names = zipfile.ZipFile(io.BytesIO(models)).namelist()
+    data_names = {Path(name).name for name in names if name.startswith("workspace/data/")}
+    assert data_names == {"train.csv", "test.csv", "sample_submission.csv"}

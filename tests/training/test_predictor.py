@@ -10,7 +10,7 @@ from helpers import QUICK_PARAMS, create_workspace, make_tables
 from model_candidates import ALL_ENCODERS, TWO_FOLDS, make_candidates
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import Ridge
-from sklearn.preprocessing import FunctionTransformer, LabelEncoder
+from sklearn.preprocessing import FunctionTransformer, LabelEncoder, OrdinalEncoder
 
 from oofkit import Features, OofkitError
 from oofkit.training.predictor import match_rows
@@ -160,3 +160,59 @@ def test_fractional_refit_averages_the_refit_and_the_folds(tables, workspace):
     np.testing.assert_allclose(mixed, 0.75 * folds + 0.25 * whole, atol=1e-5)
     workspace.remove("mixed", models=True)
     np.testing.assert_allclose(workspace.predict(tables[1], "mixed").y, mixed[:, 0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda table: OrdinalEncoder().fit_transform(table[["colour"]])[:, 0],
+        lambda table: pd.cut(table.a, 8, labels=False),
+        lambda table: pd.cut(table.a, 8),
+        lambda table: table.a.rank(pct=True),
+        lambda table: (table.a + table.b) / (table.a + table.b).max(),
+        lambda table: table.groupby("colour").a.transform("max"),
+    ],
+    ids=["float codes", "bins", "intervals", "ranks", "scale", "group maximum"],
+)
+def test_function_fitted_on_its_input_is_unaffected_by_outlying_rows(derive, tables, workspace):
+    workspace.train("ridge", features=lambda table: table[["b"]].assign(value=derive(table)))
+    outliers = tables[1][:2].assign(id=[900, 901], colour=["amber", "red"], a=40.0)
+    predictions = workspace.predict(pd.concat([tables[1], outliers]), "ridge").y[:-2]
+    np.testing.assert_allclose(predictions, workspace.predictions("ridge").test[:, 0])
+
+
+def test_function_whose_shift_cannot_be_undone_is_refused(tables, workspace):
+    def add_distance(table):
+        return table.assign(distance=np.hypot(table.a - table.a.max(), table.b))
+
+    workspace.train("ridge", features=add_distance)
+    with pytest.raises(OofkitError, match="add_distance gives the training rows other values"):
+        workspace.predict(tables[1][:1].assign(id=900, a=40.0), "ridge")
+
+
+def test_unseen_groups_get_the_counts_and_means_that_test_rows_get():
+    rng = np.random.default_rng(0)
+    groups = np.arange(500).repeat(rng.integers(2, 12, 500))
+    x = rng.normal(size=len(groups)) + rng.normal(size=500)[groups]
+    table = pd.DataFrame({"id": rng.permutation(len(groups)), "x": x.round(3)})
+    table["household"] = np.array(["".join(rng.choice([*"abcdefgh"], 9)) for _ in x])[groups]
+    households = table.groupby("household").x
+    y = households.transform("size") / 3 + table.x - households.transform("mean")
+    hidden = table[groups > 400]
+    tables = (table.assign(y=y)[groups < 400], table[groups == 400], None)
+    workspace = create_workspace(tables, "rmse")
+    score = workspace.train("lightgbm", features=ALL_ENCODERS, params=QUICK_PARAMS).score
+    errors = workspace.predict(hidden).y.to_numpy() - y[groups > 400]
+    assert np.sqrt(np.mean(errors**2)) < 1.25 * score
+
+
+def test_invalid_cells_of_new_rows_are_reported(tables, workspace, caplog):
+    workspace.train("ridge")
+    workspace.predict(tables[1][:3].assign(a=["1.5", "oops", "2"]))
+    assert "'oops'" in caplog.text
+
+
+def test_column_of_new_rows_without_a_valid_cell_is_refused(tables, workspace):
+    workspace.train("ridge")
+    with pytest.raises(OofkitError, match="No value of a remains"):
+        workspace.predict(tables[1][:2].assign(a=["72 kg", "80 kg"]))

@@ -39,6 +39,7 @@ class TypedFrame:
     frame: pd.DataFrame
     notes: list[str]
     column_types: dict[str, ColumnType]
+    column_notes: dict[str, list[str]]
 
 
 def build_typed_frame(
@@ -118,7 +119,8 @@ def build_typed_frame(
     for name in filter(marker_columns.__contains__, columns):
         typed_columns.setdefault(name + MARKER_COLUMN_SUFFIX, marker_columns[name])
     types = {name: result[0] for name, result in results.items()}
-    return TypedFrame(to_frame(typed_columns), notes, types)
+    column_notes_by_name = {name: result[2] for name, result in results.items() if result[2]}
+    return TypedFrame(to_frame(typed_columns), notes, types, column_notes_by_name)
 
 
 def _drop_absent(columns: Sequence[ColumnCells]) -> list[ColumnCells]:

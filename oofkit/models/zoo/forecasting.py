@@ -18,7 +18,7 @@ from oofkit.models.base import ResourceProfile
 from oofkit.models.panel_model import CovariateEncoder, PanelModel
 from oofkit.models.registry import register_model
 from oofkit.models.seasonality import SeasonalEffects
-from oofkit.models.trend import Trend, smooth_levels
+from oofkit.models.trend import Trend, is_trend, smooth_levels
 
 BACKFIT_PASS_COUNT = 2
 MIN_LEVEL_WINDOW_STEPS = 12
@@ -43,7 +43,7 @@ class SeasonalNaive(PanelModel):
     def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
         history = self.history
         rows = history.locate_rows(X)
-        seasons = [season for season in history.seasons if season <= history.step_count] or [1]
+        seasons = [season for season in history.seasons if season <= history.structure_steps] or [1]
         # Each season is compared on the rows for which the longest one is available.
         indices = np.flatnonzero((rows.steps >= seasons[-1]) & (rows.steps < history.step_count))
         rows = rows.take(indices)
@@ -82,6 +82,7 @@ class SeasonalLinear(PanelModel):
     defaults: ClassVar = {"drift": 1.0}
     search_space: ClassVar = {"drift": (0.0, 1.5)}
     resources = ResourceProfile(memory_multiplier=10)
+    _trend_cycles: tuple[str, ...] = ()
 
     @override
     def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
@@ -95,6 +96,14 @@ class SeasonalLinear(PanelModel):
         self._offsets = self._choose_log_offsets()
         values = self._to_model_scale(target.y, rows)
         weights = self._compute_weights(target, rows)
+        table = self._tabulate(values, rows)
+        self._trend_cycles = tuple(
+            name
+            for name, cycle in self._compute_cycles(X, rows).items()
+            if not cycle.has_events
+            and history.structure_steps < 2 * cycle.step_count
+            and is_trend(table, round(cycle.step_count), panel.horizon)
+        )
         cycles = self._compute_cycles(X, rows)
         covariates = self._encode_covariates(X, rows, is_fit=True)
         window = max(
@@ -179,6 +188,7 @@ class SeasonalLinear(PanelModel):
     def _compute_cycles(self, X: pd.DataFrame, rows: PanelRows) -> dict[str, Cycle]:
         history = self.history
         cycles = compute_cycles(history, X[history.panel.time_column], rows.steps)
+        cycles = {name: cycle for name, cycle in cycles.items() if name not in self._trend_cycles}
         return cycles | self._holidays.compute_cycles(X, max(history.seasons, default=1))
 
     def _encode_covariates(self, X: pd.DataFrame, rows: PanelRows, *, is_fit: bool) -> Array:

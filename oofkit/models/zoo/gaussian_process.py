@@ -164,7 +164,8 @@ class GaussianProcess(Model):
         self._kernel, self._basis_weights = self._unpack_vector(vector)
         points = predict_in_chunks(self._embed_rows, X, CHUNK_ROWS)
         covariance = self._kernel.compute_covariance
-        if target.is_classification and outputs.shape[1] * len(X) ** 3 <= MAX_LAPLACE_COST:
+        laplace_cost = outputs.shape[1] * target.structure_row_count**3
+        if target.is_classification and laplace_cost <= MAX_LAPLACE_COST:
             self._support = points
             self._coefficients, self._calibrator = fit_laplace(covariance(points, points), target)
             return

@@ -60,7 +60,7 @@ class KernelRidge(Model):
         weights = normalize_weights(target)
         penalty = self._learn_projection(inputs, outputs, weights, target.get_validation_mask(2))
         inputs = _apply_projection(inputs, self._projection)
-        if len(inputs) <= self.params["centres"]:
+        if target.structure_row_count <= self.params["centres"]:
             self._centers = inputs
             gram = _compute_kernel(inputs, inputs)
             self._coefficients, loo_outputs = solve_kernel_system(gram, outputs, penalty / weights)

@@ -78,7 +78,9 @@ class MLP(Model):
         self._class_count = target.class_count
         if self.params["dropout"] is None:
             # Dropout biases predicted values, and a large table needs little of it.
-            rate = LARGE_TABLE_DROPOUT if len(X) >= LARGE_TABLE_ROWS else DROPOUT
+            rate = (
+                LARGE_TABLE_DROPOUT if target.structure_row_count >= LARGE_TABLE_ROWS else DROPOUT
+            )
             self.params["dropout"] = rate if target.is_classification else 0.0
         self._preprocessor = NumericPreprocessor("robust", max_levels=128).fit(X)
         values = self._preprocessor.transform(X, np.float32)
@@ -114,15 +116,20 @@ class MLP(Model):
         return apply_link(network.forward(inputs)[-1], self._class_count)
 
     def _fit_members(self, inputs: Array, target: TrainingTarget) -> None:
-        """Stop the first network early, and train the others on all rows for about as long."""
+        """Stop the first network early, and train the others on all rows for about as long.
+
+        If all rows must be used, the first is only a pilot, and one more network replaces it.
+        """
         available_seconds = self.options.remaining_seconds
-        first_limit, *limits = self.params["member_steps"] or [None] * self.params["members"]
-        network, best_step, step_count = self._fit_first_member(inputs, target, first_limit)
-        self.is_truncated = self.options.remaining_seconds < 0
-        self._networks = [network]
+        fit_count = self.params["members"] + target.uses_all_rows
+        first_limit, *limits = self.params["member_steps"] or [None] * fit_count
+        with self.limit_pilot_time(target):
+            network, best_step, step_count = self._fit_first_member(inputs, target, first_limit)
+            self.is_truncated = self.options.remaining_seconds < 0
+        self._networks = [] if target.uses_all_rows else [network]
         member_steps = [step_count]
-        for member, max_steps in enumerate(limits, start=1):
-            if self.options.remaining_seconds < available_seconds / (member + 1):
+        for member, max_steps in enumerate(limits or [None] * target.uses_all_rows, start=1):
+            if self._networks and self.options.remaining_seconds < available_seconds / (member + 1):
                 break
             steps = self._iterate_steps(inputs, target, np.arange(len(inputs)), member)
             max_steps = max_steps or math.ceil(FULL_DATA_STEP_RATIO * best_step)

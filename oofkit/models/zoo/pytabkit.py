@@ -31,6 +31,7 @@ class PytabkitModel(Model):
 
     library = "pytabkit"
     extra = "nets"
+    fits_quantiles = False
     resources = ResourceProfile(memory_multiplier=20, needs_isolated_process=True, min_gpu_rows=0)
     class_prefix: ClassVar[str]
 
@@ -46,17 +47,26 @@ class PytabkitModel(Model):
         indices = resample_rows(target, self.options.seed)
         X = X.take(indices)
         target = target.take(indices)
+        masks = [target.get_validation_mask(1)]
+        if target.uses_all_rows:
+            # TabM cannot be refitted, so each of two fits trains on the other's validation rows.
+            masks.append(target.get_validation_mask(1, rotation=1))
         if not math.isinf(self.options.deadline):
             requested_epochs = self.params.get("n_epochs", MAX_EPOCHS)
-            epochs = min(self._estimate_affordable_epochs(X, target), requested_epochs)
+            affordable_epochs = self._estimate_affordable_epochs(X, target) // len(masks)
+            epochs = min(max(affordable_epochs, 1), requested_epochs)
             self._effective_params = {"n_epochs": epochs}
             self.is_truncated = epochs < min(MIN_CONVERGED_EPOCHS, requested_epochs)
-        self._fit_estimator(X, target, self.params | self._effective_params)
+        params = self.params | self._effective_params
+        self._estimator = [self._fit_estimator(X, target, mask, params) for mask in masks]
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
+        frame = self._build_frame(X)
         with _import_pytabkit():
-            return predict_outputs(self._estimator, self._build_frame(X), self._class_count)
+            return np.mean(
+                [predict_outputs(e, frame, self._class_count) for e in self._estimator], 0
+            )
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling the estimator imports pytabkit, which only `_import_pytabkit` can do.
@@ -64,30 +74,33 @@ class PytabkitModel(Model):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with _import_pytabkit():
-            vars(self).update(
-                state, _estimator=_CpuUnpickler(io.BytesIO(state["_estimator"])).load()
-            )
+            fitted = _CpuUnpickler(io.BytesIO(state["_estimator"])).load()
+            vars(self).update(state, _estimator=fitted if isinstance(fitted, list) else [fitted])
 
     def _estimate_affordable_epochs(self, X: FeatureMatrix, target: TrainingTarget) -> int:
         """Time short fits on a subsample. Of pytabkit's models, only RealMLP has a time limit."""
         indices = target.subsample_indices(TIMING_ROWS)
+        sample = target.take(indices)
         durations = []
         for epochs in (1, 1, 2):  # The first fit also imports the library.
             start_time = time.monotonic()
-            self._fit_estimator(
-                X.take(indices), target.take(indices), self.params | {"n_epochs": epochs}
-            )
+            mask = sample.get_validation_mask(1)
+            self._fit_estimator(X.take(indices), sample, mask, self.params | {"n_epochs": epochs})
             durations.append(time.monotonic() - start_time)
         epoch_seconds = max(durations[2] - durations[1], durations[2] / 3) * len(X) / len(indices)
-        return max(int(self.options.remaining_seconds / epoch_seconds) - 1, 1)
+        return int(self.options.remaining_seconds / epoch_seconds) - 1
 
     def _fit_estimator(
-        self, X: FeatureMatrix, target: TrainingTarget, params: Mapping[str, Any]
-    ) -> None:
+        self,
+        X: FeatureMatrix,
+        target: TrainingTarget,
+        is_validation: Array,
+        params: Mapping[str, Any],
+    ) -> Any:
         suffix = "Classifier" if target.is_classification else "Regressor"
         regression_metric = "mae" if target.uses_absolute_error else "rmse"
         with _import_pytabkit() as pytabkit, tempfile.TemporaryDirectory() as directory:
-            self._estimator = getattr(pytabkit, f"{self.class_prefix}_{suffix}")(
+            estimator = getattr(pytabkit, f"{self.class_prefix}_{suffix}")(
                 device=self.options.device,
                 random_state=self.options.seed,
                 n_threads=self.options.threads,
@@ -96,8 +109,8 @@ class PytabkitModel(Model):
                 verbosity=0,
                 **params,
             )
-            validation_indices = np.flatnonzero(target.get_validation_mask(1))
-            self._estimator.fit(self._build_frame(X), target.y, val_idxs=validation_indices)
+            estimator.fit(self._build_frame(X), target.y, val_idxs=np.flatnonzero(is_validation))
+        return estimator
 
     def _build_frame(self, X: FeatureMatrix) -> pd.DataFrame:
         frame = pd.DataFrame(self._preprocessor.transform(X, np.float32))
@@ -116,7 +129,8 @@ class RealMLP(PytabkitModel):
     @override
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._estimator.to("cpu")  # It also stores the name of its device.
+        for estimator in self._estimator:
+            estimator.to("cpu")  # It also stores the name of its device.
 
 
 @register_model

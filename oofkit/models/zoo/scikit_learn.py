@@ -46,6 +46,7 @@ class SklearnModel(Model):
     regressor_path: ClassVar[str]
     scale: ClassVar[Scale] = "none"
     max_rows: ClassVar[float] = math.inf
+    fits_quantiles = False
 
     @classmethod
     @override
@@ -121,7 +122,9 @@ class RandomForest(SklearnModel):
     @override
     def build_estimator(self, target: TrainingTarget, params: dict[str, Any]) -> Any:
         # Fully grown trees on millions of rows would need many gigabytes.
-        limits = {"max_leaf_nodes": 20_000} if len(target.y) > LARGE_FOREST_ROWS else {}
+        limits = (
+            {"max_leaf_nodes": 20_000} if target.structure_row_count > LARGE_FOREST_ROWS else {}
+        )
         return super().build_estimator(target, limits | params)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -157,6 +160,7 @@ class GradientBoosting(SklearnModel):
     name = "gradient-boosting"
     classifier_path = "sklearn.ensemble.GradientBoostingClassifier"
     regressor_path = "sklearn.ensemble.GradientBoostingRegressor"
+    fits_quantiles = True
     search_space: ClassVar = {
         "n_estimators": (30, 500),
         "max_depth": (2, 6),

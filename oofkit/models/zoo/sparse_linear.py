@@ -64,7 +64,9 @@ class SparseLinear(Model):
         self._preprocessor = NumericPreprocessor("robust", max_levels=1).fit(X)
         self._scaler = OutputScaler.fit(target)
         design = self._build_design(X)
-        if penalty := self._select_penalty(estimator, design, target):
+        with self.limit_pilot_time(target):
+            penalty, is_final = self._select_penalty(estimator, design, target)
+        if target.uses_all_rows or not is_final:
             self._coefficients = self._fit_coefficients(estimator, design, target, penalty)
 
     @override
@@ -87,10 +89,12 @@ class SparseLinear(Model):
         ]
         return sparse.hstack(blocks, format="csr", dtype=np.float64)
 
-    def _select_penalty(self, estimator: Any, design: Any, target: TrainingTarget) -> float | None:
+    def _select_penalty(
+        self, estimator: Any, design: Any, target: TrainingTarget
+    ) -> tuple[float, bool]:
         """Step the penalty downhill in validation loss, keeping the best fit and its calibrator.
 
-        Return the penalty for a refit on all rows, or None if that fit is final.
+        Return the best penalty, and whether a limit ended the search before a fit on all rows.
         """
         is_fixed = self.params["penalty"] is not None
         max_fits = 1 if is_fixed else self.params["max_fits"]
@@ -114,17 +118,17 @@ class SparseLinear(Model):
                 self._coefficients = coefficients
                 self._calibrator = calibrator
             if fit_count == max_fits:
-                return None
+                return best_penalty, True
             if self.options.remaining_seconds < 0:
                 self.is_truncated = True
                 self._effective_params = {"max_fits": fit_count}
-                return None
+                return best_penalty, True
             if not is_improved:
                 if best_penalty != INITIAL_PENALTY or step > 1:
                     break
                 step = PENALTY_STEP
             penalty = best_penalty * step
-        return float(best_penalty)
+        return best_penalty, False
 
     def _fit_coefficients(
         self, estimator: Any, design: Any, target: TrainingTarget, penalty: float

@@ -18,6 +18,7 @@ class TabICL(SklearnModel):
     name = "tabicl"
     library = "tabicl"
     extra = "pretrained"
+    loads_weights = True
     resources = ResourceProfile(memory_multiplier=1000, needs_isolated_process=True, min_gpu_rows=0)
     classifier_path = "tabicl.TabICLClassifier"
     regressor_path = "tabicl.TabICLRegressor"

@@ -15,6 +15,7 @@ from oofkit.models.boosting import ALIASES, Booster
 from oofkit.models.registry import register_model
 from oofkit.native_libraries import import_booster
 
+MIN_SAMPLED_COLUMNS = 2
 FATAL_WARNING_PATTERN = "Parameters.*|No visible GPU|not compiled.*"
 """XGBoost only warns of a misspelled parameter, or of a GPU that it cannot use."""
 
@@ -53,6 +54,10 @@ class XGBoost(Booster):
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         xgboost = import_booster("xgboost")
+        if self.params["colsample_bytree"] == self.defaults["colsample_bytree"]:
+            # XGBoost rounds the column count down, and deep trees on one column only overfit.
+            min_fraction = min((MIN_SAMPLED_COLUMNS + 1e-3) / len(X.names), 1)
+            self.params["colsample_bytree"] = max(self.params["colsample_bytree"], min_fraction)
         # A worker starts with one OpenMP thread, and the parameter `nthread` cannot exceed that.
         with xgboost.config_context(nthread=self.options.threads):
             super().fit(X, target)

@@ -2,6 +2,7 @@
 
 import glob
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -18,6 +19,7 @@ from oofkit.user_code import is_user_file
 PACKAGE_DIRECTORY = Path(__file__).parents[2]
 COMPRESSION_LEVEL = 1
 MAX_ERROR_LENGTH = 600
+INTERPRETER_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "SYSTEMROOT")
 # Runs the command line, and then writes the names of the top-level modules that it imported.
 _TRACING_PROGRAM = """
 import json, pathlib, runpy, sys
@@ -59,15 +61,14 @@ def list_input_files(
 ) -> list[Path]:
     """Return the settings, folds, data, modules and other files that `records` depend on."""
     paths = store.paths
-    data_paths = paths.data_directory.glob("[!.]*")
     candidates = [
         paths.settings_file,
         paths.inferred_settings_file,
         paths.aliases_file,
         *paths.folds_directory.glob("*.npy"),
-        *(path for path in data_paths if path.name not in data_files.unused_names),
+        *(paths.data_directory / name for name in data_files.used_names),
         *_find_user_modules(paths.root),
-        *_find_input_files(store, records),
+        *find_input_files(store, records),
     ]
     return sorted(set(filter(Path.is_file, candidates)))
 
@@ -108,16 +109,24 @@ def verify_bundle(archive_path: Path, record_name: str, test_filename: str) -> l
         process = subprocess.run(
             [sys.executable, "-P", "-c", _TRACING_PROGRAM, modules_path, "predict", *arguments],
             cwd=directory / "workspace",
+            env=_make_notebook_environment(directory),
             capture_output=True,
             text=True,
             errors="replace",
         )
         if process.returncode:
             raise OofkitError(
-                f"A copy of the workspace could not predict with {record_name}, so nothing was "
+                f"A copy of the workspace could not predict with {record_name}, without your home "
+                "directory and environment variables, so nothing was "
                 f"uploaded: {process.stderr.strip()[-MAX_ERROR_LENGTH:]}"
             )
         return list(read_json(modules_path))
+
+
+def _make_notebook_environment(home: Path) -> dict[str, str]:
+    """Return an environment without the user's caches and variables, as the notebook has."""
+    inherited = {name: os.environ[name] for name in INTERPRETER_VARIABLES if name in os.environ}
+    return inherited | {"HOME": str(home), "USERPROFILE": str(home), "HF_HUB_OFFLINE": "1"}
 
 
 def collect_records(store: PredictionStore, record: PredictionRecord) -> list[PredictionRecord]:
@@ -135,7 +144,8 @@ def _find_user_modules(root: Path) -> Iterator[Path]:
             yield path
 
 
-def _find_input_files(store: PredictionStore, records: list[PredictionRecord]) -> Iterator[Path]:
+def find_input_files(store: PredictionStore, records: list[PredictionRecord]) -> Iterator[Path]:
+    """Yield the files that user code read for `records`. Refuse one outside the workspace."""
     root = store.paths.root
     for input_files in (store.recipe_files, *(record.input_files for record in records)):
         for name in input_files:

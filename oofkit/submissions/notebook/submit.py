@@ -15,6 +15,7 @@ from oofkit.hashing import compute_digest, digest_file
 from oofkit.predictions import PredictionRecord, PredictionStore
 from oofkit.submissions.history import Submission
 from oofkit.submissions.notebook import bundle, runtime, script
+from oofkit.submissions.notebook.preflight import check_solution
 from oofkit.submissions.submission_file import Provenance
 from oofkit.submissions.upload import Submitter, make_submission
 from oofkit.training import Predictor, Trainer
@@ -57,6 +58,7 @@ def submit_notebook(
     store = trainer.store
     predictor = Predictor(trainer)
     models = predictor.list_models(record)
+    check_solution(trainer, record, models)
     paths = store.paths
     submitter = Submitter(competition.settings.slug, paths)
     client = submitter.client
