@@ -116,7 +116,9 @@ def test_standard_error_backtest_covers_a_new_origin():
     oof = origin_errors[plan.fold_ids[0]][:, None]
     evaluator = make_evaluator("mae", np.zeros(5000), plan)
     score = evaluator.score(oof)
-    assert score.error == pytest.approx(origin_errors.std(ddof=1) * (1 + 1 / 4) ** 0.5, rel=0.05)
+    student_variance = 3  # Of Student's t with three degrees of freedom.
+    expected = origin_errors.std(ddof=1) * ((1 + 1 / 4) * student_variance) ** 0.5
+    assert score.error == pytest.approx(expected, rel=0.05)
     assert score.compare(evaluator.score(oof + 1)).error == pytest.approx(0, abs=1e-9)
 
 
