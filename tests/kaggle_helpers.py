@@ -10,7 +10,7 @@ from fake_kaggle import KEY, USER
 from helpers import make_tables
 
 from oofkit import Workspace
-from oofkit.competition.kaggle import retry
+from oofkit.kaggle import retry
 
 
 def make_archive(files):

@@ -2,8 +2,8 @@
 
 from oofkit import Candidate, Features
 from oofkit.features import Arithmetic, Crosses, TargetEncoding
+from oofkit.forecasting.forecaster import PanelModel
 from oofkit.models import MODELS
-from oofkit.models.panel_model import PanelModel
 
 SMALL_PARAMS = {
     "forest": {"n_estimators": 10},

@@ -5,9 +5,10 @@ import pytest
 import scipy.linalg  # noqa: F401 (loads the BLAS library that THREAD_POOLS must find)
 from threadpoolctl import ThreadpoolController
 
-from oofkit.features import FeatureMatrix, TrainingTarget
+from oofkit.features import FeatureMatrix
+from oofkit.forecasting.forecaster import PanelModel
 from oofkit.models import MODELS, FitOptions
-from oofkit.models.panel_model import PanelModel
+from oofkit.tasks import SquaredError, TrainingTarget, create_class_objective
 
 THREAD_POOLS = ThreadpoolController()
 FAST_PARAMS = {
@@ -43,7 +44,8 @@ def make_matrix(row_count=200, seed=0):
 
 def make_target(y, class_count=0, sample_weight=None, **fields):
     inner_fold_ids = (np.random.default_rng(0).permutation(len(y)) % 10).astype(np.int8)
-    return TrainingTarget(y, sample_weight, class_count, False, inner_fold_ids, **fields)
+    objective = create_class_objective(class_count) if class_count else SquaredError()
+    return TrainingTarget(y, sample_weight, objective, inner_fold_ids=inner_fold_ids, **fields)
 
 
 def make_signal_target(X, class_count=0):

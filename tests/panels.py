@@ -25,3 +25,7 @@ def split_panel(table, horizon=14, gap=0):
     test = table[table.date >= dates[-horizon]]
     train = table[table.date < dates[-horizon - gap]]
     return (train, test.drop(columns="y"), test[["id"]].assign(y=0)), test.y.to_numpy()
+
+
+def get_panel(competition):
+    return getattr(competition.evaluator.targets[0], "panel", None)

@@ -4,7 +4,8 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from oofkit.evaluation import CVPlan, Evaluator
-from oofkit.metrics import TargetSchema, TaskType, find_metric
+from oofkit.metrics import ScoringTarget, find_metric
+from oofkit.tasks import arrange_outputs
 
 
 def make_calibrated_predictions(row_count, seed=0, offset=0.0):
@@ -43,9 +44,12 @@ def make_time_plan(row_count, fold_count=4, **options):
 def make_evaluator(metric, y, cv_plan=None, **options):
     """Return an evaluator of binary, ordinal or regression targets, as `metric` requires."""
     metric = find_metric(metric)
-    task_types = {"value": TaskType.REGRESSION, "level": TaskType.ORDINAL}
-    task_type = task_types.get(metric.prediction_type, TaskType.BINARY)
     y = np.asarray(y, float).reshape(len(y), -1)
-    targets = [TargetSchema(f"y{i}", task_type, ("no", "yes"), i) for i in range(y.shape[1])]
+    targets = arrange_outputs(metric.create_task(f"y{i}", ("no", "yes")) for i in range(y.shape[1]))
     cv_plan = cv_plan or CVPlan(np.arange(len(y))[None] % 5)
     return Evaluator(metric, tuple(targets), y, cv_plan, **options)
+
+
+def make_scoring_target(metric, y, sample_weight=None, **fields):
+    objective = metric.create_task("y", [*map(str, range(int(y.max()) + 1))]).objective
+    return ScoringTarget(y, sample_weight, objective, metric=metric, **fields)

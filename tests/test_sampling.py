@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from oofkit.sampling import subsample_rows
+from oofkit.arrays import subsample_rows
 
 
 @pytest.mark.parametrize("series_count", [2, 6, 7, 10, 11, 30])

@@ -1,6 +1,4 @@
-from . import kaggle as kaggle
 from . import readers as readers
-from .calendar_cycles import find_unvalidated_terms as find_unvalidated_terms
 from .competition import Competition as Competition
 from .files import CompetitionFiles as CompetitionFiles
 from .files import find_competition_files as find_competition_files
@@ -11,11 +9,7 @@ from .ingestion import BUNDLED_DIRECTORY as BUNDLED_DIRECTORY
 from .ingestion import Source as Source
 from .ingestion import ingest_files as ingest_files
 from .ingestion import list_ingested_names as list_ingested_names
-from .labels import normalize_label as normalize_label
 from .loader import CompetitionLoader as CompetitionLoader
-from .panel import Frequency as Frequency
-from .panel import Panel as Panel
-from .panel import mask_outlying_steps as mask_outlying_steps
 from .settings import FoldSettings as FoldSettings
 from .settings import JoinSettings as JoinSettings
 from .settings import Settings as Settings
@@ -24,3 +18,5 @@ from .settings import write_settings as write_settings
 from .submission_schema import SubmissionSchema as SubmissionSchema
 from .tables import NewRows as NewRows
 from .targets import match_class_columns as match_class_columns
+from .targets import normalize_label as normalize_label
+from .times import find_unvalidated_terms as find_unvalidated_terms

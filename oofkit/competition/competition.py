@@ -1,5 +1,6 @@
 """A loaded competition: its rows, targets, folds and submission schema."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,16 +9,65 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.leakage import is_informative_id
-from oofkit.competition.panel import Panel
+from oofkit.arrays import Array
+from oofkit.competition.leakage import find_perfect_predictors, is_informative_id
 from oofkit.competition.readers.typed_frame import MAX_EXACT_FLOAT_INTEGER
 from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
-from oofkit.competition.summary import summarize_competition
 from oofkit.competition.tables import NewRows, RowParser
+from oofkit.competition.times import find_unvalidated_terms
+from oofkit.errors import format_list
 from oofkit.evaluation import CVPlan, Evaluator
 from oofkit.hashing import compute_digest, digest_bytes
-from oofkit.metrics import Array, TaskType
+
+
+def summarize_competition(
+    settings: Settings,
+    evaluator: Evaluator,
+    schema: SubmissionSchema,
+    table: pd.DataFrame,
+    test_count: int,
+    notes: Sequence[str],
+) -> list[str]:
+    """Return the summary's lines. `table` has the training rows first, as models see them."""
+    features = table.iloc[: len(evaluator.y)]
+    targets = evaluator.targets
+    id_text = " and ".join(settings.id_columns) or "row number"
+    task = "; ".join(list(dict.fromkeys(target.describe() for target in targets))[:3])
+    lines = [
+        f"Data: {len(features):,} train rows, {test_count:,} test rows and "
+        f"{features.shape[1]:,} features. Id: {id_text}.",
+        f"Target: {format_list(target.name for target in targets)} ({task}). "
+        f"Metric: {evaluator.metric.name}.",
+        *notes,
+    ]
+    missing_counts = np.isnan(evaluator.y).sum(axis=0)
+    if missing_counts.any():
+        counts = (
+            f"{target.name} ({count:,} missing)"
+            for target, count in zip(targets, missing_counts, strict=True)
+            if count
+        )
+        lines.append(f"Trained and scored on their labeled rows only: {format_list(counts)}.")
+    if terms := find_unvalidated_terms(table, evaluator.cv_plan):
+        lines.append(
+            f"Withheld from the models, since most folds have less than one whole cycle: "
+            f"{format_list(terms, 8)}."
+        )
+    if schema.copied_columns:
+        lines.append(
+            f"Copied to the submission, not predicted: {format_list(schema.copied_columns)}."
+        )
+    if unrequested_count := test_count - len(schema.ids):
+        lines.append(
+            f"{unrequested_count:,} test rows are not in the sample, so are not submitted."
+        )
+    lines += [
+        f"Possible leak: {format_list(names)} alone predicts {target} almost perfectly. If it "
+        "does not mean the same in test, add it to `drop`."
+        for target, names in find_perfect_predictors(features, evaluator.y, targets).items()
+    ]
+    return lines
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,8 +88,6 @@ class Competition:
         The targets of the original rows.
     rows_key : str
         A digest of the ids and the targets.
-    panel : Panel or None
-        The series of a forecasting competition.
     row_parser : RowParser
         The column types and side tables, for `parse_rows`.
     notes : list of str
@@ -55,7 +103,6 @@ class Competition:
     submission_schema: SubmissionSchema
     original_y: Array
     rows_key: str
-    panel: Panel | None
     row_parser: RowParser
     notes: list[str]
 
@@ -88,13 +135,7 @@ class Competition:
     @property
     def output_names(self) -> list[str]:
         """The names of the columns of a prediction set."""
-        names = []
-        for target in self.evaluator.targets:
-            if target.task_type == TaskType.MULTICLASS:
-                names += [f"{target.name}_{label}" for label in target.classes]
-            else:
-                names.append(target.name)
-        return names
+        return [name for target in self.evaluator.targets for name in target.output_names]
 
     @cached_property
     def id_feature_name(self) -> str | None:
@@ -120,7 +161,7 @@ class Competition:
             data += [self.settings.categorical, self.settings.text]
         folds: list[object] = list(map(digest_values, (plan.fold_ids, plan.groups, plan.times)))
         if plan.gap or plan.is_backtest:
-            folds += [plan.gap, repr(self.panel)]
+            folds += [plan.gap, repr(getattr(self.evaluator.targets[0], "panel", None))]
         return {
             "rows": self.rows_key,
             "data": compute_digest(*data),

@@ -1,19 +1,20 @@
 """Choose the cross-validation strategy that mirrors how test relates to train."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import pandas as pd
 
-from oofkit.competition import ordering
-from oofkit.competition.date_parts import find_later_date
+from oofkit.arrays import Array
+from oofkit.competition import times as time_columns
 from oofkit.competition.duplicates import hash_rows, measure_excess_duplicates
-from oofkit.competition.panel_inference import infer_forecast_settings
 from oofkit.competition.settings import FoldSettings, parse_settings
+from oofkit.competition.times import find_later_date
 from oofkit.errors import OofkitError
-from oofkit.metrics import Array, TargetSchema, TaskType
+from oofkit.evaluation import CVPlan
 from oofkit.paths import SETTINGS_FILENAME
+from oofkit.tasks import LearningTask
 
 DEFAULT_FOLD_COUNT = 5
 MIN_DISTINCT_ROWS = 2 * DEFAULT_FOLD_COUNT
@@ -26,12 +27,36 @@ NEGLIGIBLE_SHARED_FRACTION = 0.01
 PREVIEW_ROWS = 3000
 
 
+class BacktestScheme(Protocol):
+    """Time folds that each forecast test's horizon. `oofkit.forecasting` implements them."""
+
+    def infer_settings(
+        self, table: pd.DataFrame, y: Array, time_column: str, *, is_declared: bool
+    ) -> dict[str, Any]:
+        """Return the fields of `FoldSettings` that describe a forecast, if `table` holds one."""
+
+    def compute_steps(self, times: pd.Series, folds: FoldSettings) -> Array:
+        """Return each row's step from 0 at `folds.frequency`, or -1 if its time is missing."""
+
+    def assign_folds(self, steps: Array, folds: FoldSettings) -> Array:
+        """Return the `(rows,)` fold ids, with -1 before the first origin."""
+
+    def describe(self, folds: FoldSettings, step_count: int) -> list[str]:
+        """Return the run summary's lines."""
+
+    def create_tasks(
+        self, targets: Sequence[LearningTask], folds: FoldSettings, plan: CVPlan
+    ) -> tuple[LearningTask, ...]:
+        """Return the tasks that forecast `targets`, or `targets` if they cannot be forecast."""
+
+
 def complete_folds(
     declared: FoldSettings,
     table: pd.DataFrame,
     y: Array,
-    targets: Sequence[TargetSchema],
+    targets: Sequence[LearningTask],
     id_name: str | None,
+    backtests: BacktestScheme,
 ) -> tuple[FoldSettings, str]:
     """Infer the fold settings that are not declared.
 
@@ -43,10 +68,12 @@ def complete_folds(
         The training rows and then the test rows, without leaking columns.
     y : ndarray of shape (training rows, targets)
         The targets.
-    targets : sequence of TargetSchema
+    targets : sequence of LearningTask
         Their tasks.
     id_name : str or None
         The id column.
+    backtests : BacktestScheme
+        Infers the fields of a forecast.
 
     Returns
     -------
@@ -55,20 +82,19 @@ def complete_folds(
     reason : str
         The evidence, for the run summary.
     """
-    is_regression = targets[0].task_type == TaskType.REGRESSION
     overrides = declared.model_dump(exclude_unset=True)
     values = overrides
     reason = f"{SETTINGS_FILENAME} says so"
     if declared.kind is None:
-        can_stratify = len(targets) == 1 and not is_regression
+        can_stratify = len(targets) == 1 and targets[0].compute_strata(y) is not None
         values, reason = _infer_strategy(table, y, id_name, can_stratify=can_stratify)
     if values["kind"] == "time" and values["column"] in table:
         is_declared = declared.is_backtest
-        if is_regression or is_declared:
+        if targets[0].can_forecast or is_declared:
             rows = table.drop(
                 columns=[name for name in table if name == id_name != values["column"]]
             )
-            forecast = infer_forecast_settings(rows, y, values["column"], is_declared=is_declared)
+            forecast = backtests.infer_settings(rows, y, values["column"], is_declared=is_declared)
             values = values | forecast
     folds = parse_settings({"folds": values | overrides}).folds or declared
     if folds.is_backtest and folds.horizon is None:
@@ -87,7 +113,7 @@ def find_assembled_time(table: pd.DataFrame, y: Array, id_name: str | None) -> s
     train = table.iloc[: len(y)]
     train_date = date.iloc[: len(y)]
     step_count = train_date.nunique()
-    if step_count < MIN_TIME_STEPS or train_date.isna().mean() > ordering.MAX_MISSING_FRACTION:
+    if step_count < MIN_TIME_STEPS or train_date.isna().mean() > time_columns.MAX_MISSING_FRACTION:
         return None
     times, _ = _find_time_columns(train, table.iloc[len(y) :], y, id_name)
     has_time = any(
@@ -102,7 +128,7 @@ def _infer_strategy(
     train = table.iloc[: len(y)]
     test = table.iloc[len(y) :]
     times, ambiguous_times = _find_time_columns(train, test, y, id_name)
-    if not times and ordering.is_placeholder(len(test), len(train)):
+    if not times and time_columns.is_placeholder(len(test), len(train)):
         values = _infer_from_train(train, y, id_name)
         reason = f"train suggests that, and the {len(test)} rows of test are too few to tell"
         return values or {"kind": "stratified" if can_stratify else "plain"}, reason
@@ -137,7 +163,7 @@ def _infer_from_train(train: pd.DataFrame, y: Array, id_name: str | None) -> dic
     start = len(train) - len(train) // DEFAULT_FOLD_COUNT
     head, tail = train.iloc[:start], train.iloc[start:]
     for name in _find_time_columns(head, tail, y[:start], id_name)[0]:
-        if train[name].dtype.kind == "M" or ordering.is_named_time(
+        if train[name].dtype.kind == "M" or time_columns.is_named_time(
             train[name], y, numbers_rows=False
         ):
             count = min(DEFAULT_FOLD_COUNT, train[name].nunique() - 1)
@@ -147,9 +173,9 @@ def _infer_from_train(train: pd.DataFrame, y: Array, id_name: str | None) -> dic
     for name, column in train.items():
         is_code = column.dtype.kind == "O" and column.iloc[:PREVIEW_ROWS].str.contains(r"\d").all()
         # An entity has fewer rows than there are entities, unlike a category.
-        if (is_code or ordering.has_id_name(name)) and len(train) ** 0.5 < column.nunique() <= len(
+        if (is_code or time_columns.has_id_name(name)) and len(
             train
-        ) / 2:
+        ) ** 0.5 < column.nunique() <= len(train) / 2:
             return {"kind": "group", "column": name, "part": "whole"}
     return {}
 
@@ -170,14 +196,14 @@ def _find_time_columns(
     ranks = {}
     ambiguous = []
     for name, column in train.items():
-        if not ordering.is_test_later(column, test[name]):
+        if not time_columns.is_test_later(column, test[name]):
             continue
-        is_id = name == id_name or ordering.has_id_name(name)
-        is_named_time = ordering.is_named_time(column, y, numbers_rows=is_id)
+        is_id = name == id_name or time_columns.has_id_name(name)
+        is_named_time = time_columns.is_named_time(column, y, numbers_rows=is_id)
         if is_id and not is_named_time and column.dtype.kind != "M":
             continue
-        ordinals = ordering.to_ordinals(column)
-        if ordinals is None or np.isnan(ordinals).mean() > ordering.MAX_MISSING_FRACTION:
+        ordinals = time_columns.to_ordinals(column)
+        if ordinals is None or np.isnan(ordinals).mean() > time_columns.MAX_MISSING_FRACTION:
             continue
         step_count = len(pd.unique(ordinals[~np.isnan(ordinals)]))
         if step_count < MIN_TIME_STEPS:
@@ -191,7 +217,7 @@ def _find_time_columns(
             ranks[name] = (1, -step_count)
         elif is_string:
             continue
-        elif step_count > len(column) / 2 or ordering.has_target_drift(ordinals, y[:, 0]):
+        elif step_count > len(column) / 2 or time_columns.has_target_drift(ordinals, y[:, 0]):
             ranks[name] = (2, -step_count)
         else:
             ambiguous.append(name)

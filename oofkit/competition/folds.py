@@ -1,6 +1,7 @@
 """Build the cross-validation plan that the fold settings describe, and store its assignment."""
 
 import io
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,20 +11,27 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.backtest import assign_backtest_folds, describe_backtest
+from oofkit.arrays import Array
 from oofkit.competition.competition import digest_values
-from oofkit.competition.cv_inference import complete_folds, get_group_keys
+from oofkit.competition.cv_inference import BacktestScheme, complete_folds, get_group_keys
 from oofkit.competition.duplicates import hash_rows
-from oofkit.competition.fold_file import read_fold_file
-from oofkit.competition.ordering import to_ordinals
-from oofkit.competition.panel import Frequency, Panel, mask_outlying_steps
-from oofkit.competition.settings import MAX_SEED, FoldSettings, Settings, write_settings
-from oofkit.errors import OofkitError
+from oofkit.competition.files import open_data_file
+from oofkit.competition.ids import join_ids
+from oofkit.competition.readers import TableFile, match_ids, normalize_name, resolve_column_name
+from oofkit.competition.settings import (
+    MAX_FOLD_COUNT,
+    MAX_SEED,
+    FoldSettings,
+    Settings,
+    write_settings,
+)
+from oofkit.competition.times import to_ordinals
+from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan, assign_folds
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.hashing import compute_digest
-from oofkit.metrics import Array, TargetSchema, TaskType
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
+from oofkit.tasks import LearningTask
 
 INFERENCE_FILENAME = "folds.json"
 MIN_RESAMPLED_GROUPS = 4
@@ -32,13 +40,102 @@ QUANTILE_STRATUM_COUNT = 10
 _KEY_FIELDS = {"kind", "count", "shuffle", "seed", "column", "part"}
 
 
+def read_fold_file(
+    paths: WorkspacePaths,
+    settings: Settings,
+    folds: FoldSettings,
+    train_ids: pa.Array,
+    codes: Array | None,
+) -> Array:
+    """Return the `(repeats, rows)` fold ids in `folds.file`, one repeat per fold column.
+
+    Rows are matched by id, or by position if the file has no id column. Folds are renumbered from
+    0 in sorted order, and -1 marks a row that is never validated. `codes` are the declared groups
+    or time ranks, which the assignment must respect.
+    """
+    file = open_data_file(paths, folds.file or "", settings)
+    id_names = settings.id_columns or ["id"]
+    id_columns = [
+        column for name in id_names if (column := resolve_column_name(name, file.columns))
+    ]
+    fold_columns = _find_fold_columns(file, id_columns)
+    table = file.read(string_columns=id_columns)
+    if id_columns:
+        indices = match_ids(
+            train_ids, join_ids(table, id_columns, settings.id_separator, file.name)
+        )
+        if (indices < 0).any():
+            raise OofkitError(
+                f"{file.name} lacks {(indices < 0).sum():,} ids of train, such as "
+                f"{train_ids[int(indices.argmin())]}. Give every training row a fold."
+            )
+        table = table.take(indices)
+    elif len(table) != len(train_ids):
+        raise OofkitError(
+            f"{file.name} has {len(table):,} rows and no column {format_list(id_names)}, and train "
+            f"has {len(train_ids):,} rows. Add the id column."
+        )
+    fold_ids = np.stack([_encode_folds(table[name], name, file.name) for name in fold_columns])
+    is_validated = fold_ids >= 0
+    if np.ptp(fold_ids.max(axis=1)) or (is_validated != is_validated[0]).any():
+        raise OofkitError(
+            f"{format_list(fold_columns)} of {file.name} must have the same number of folds and "
+            "validate the same rows. Keep one of them."
+        )
+    if codes is not None:
+        _validate_codes(fold_ids, codes, folds)
+    return fold_ids
+
+
+def _find_fold_columns(file: TableFile, id_columns: list[str]) -> list[str]:
+    names = [name for name in file.columns if name not in id_columns]
+    fold_columns = [name for name in names if re.search("fold|^cv", normalize_name(name))]
+    if not fold_columns and len(names) != 1:
+        raise OofkitError(
+            f"{file.name} must have one column of folds; got {format_list(names) or 'none'}. "
+            "Name that column fold."
+        )
+    return fold_columns or names
+
+
+def _encode_folds(column: pa.ChunkedArray, name: str, filename: str) -> Array:
+    values = column.to_pandas()
+    if values.isna().any() or (values == "").any():
+        raise OofkitError(f"{name} in {filename} has a missing value. Give every row a fold.")
+    fold_ids, distinct = pd.factorize(values.mask(values == -1), sort=True)
+    if not 1 < len(distinct) <= MAX_FOLD_COUNT:
+        raise OofkitError(
+            f"{name} in {filename} must hold 2 to {MAX_FOLD_COUNT} folds; got {len(distinct):,}."
+        )
+    return fold_ids.astype(np.int8)
+
+
+def _validate_codes(fold_ids: Array, codes: Array, folds: FoldSettings) -> None:
+    for repeat_ids in fold_ids:
+        if folds.kind == "time":
+            limits = (
+                pd.Series(codes).groupby(repeat_ids).agg(["min", "max"]).drop(-1, errors="ignore")
+            )
+            first_times = limits["min"].to_numpy()
+            is_valid = (first_times > np.r_[codes.min(), limits["max"].to_numpy()[:-1]]).all()
+            requirement = f"follow {folds.column}, and the earliest rows must have fold -1"
+        else:
+            is_valid = pd.Series(repeat_ids).groupby(codes).nunique().max() == 1
+            requirement = f"keep each {folds.column or 'duplicate row'} in one fold"
+        if not is_valid:
+            raise OofkitError(
+                f"The folds of {folds.file} must {requirement}. Correct the file, or keep only "
+                "`file` in the folds setting."
+            )
+
+
 @dataclass(frozen=True, eq=False)
 class Validation:
-    """The complete fold settings, their plan, a forecast's series, and lines for the summary."""
+    """The complete fold settings, their plan, the tasks under them, and lines for the summary."""
 
     folds: FoldSettings
     cv_plan: CVPlan
-    panel: Panel | None
+    targets: tuple[LearningTask, ...]
     notes: list[str]
 
 
@@ -59,9 +156,10 @@ class FoldAssigner:
     table: pd.DataFrame
     feature_names: list[str]
     train_ids: pa.Array
-    targets: Sequence[TargetSchema]
+    targets: Sequence[LearningTask]
     y: Array
     rows_key: str
+    backtests: BacktestScheme
     _unsaved: dict[Path, Array] = field(default_factory=dict)
     _inference: dict[str, Any] | None = None
 
@@ -78,7 +176,9 @@ class FoldAssigner:
             folds = folds.model_copy(update={"kind": "plain"})
         elif not folds.kind or (folds.is_backtest and None in (folds.horizon, folds.series)):
             evidence = self.table.drop(columns=unusable_names)
-            folds, reason = complete_folds(folds, evidence, self.y, self.targets, self.settings.id)
+            folds, reason = complete_folds(
+                folds, evidence, self.y, self.targets, self.settings.id, self.backtests
+            )
             inference = {"folds": folds.to_toml(), "reason": reason}
             self._inference = inference
         is_inferred = inference.get("folds") == folds.to_toml()
@@ -101,9 +201,12 @@ class FoldAssigner:
             )
         plan = CVPlan(fold_ids, codes if has_groups else None, times, folds.gap, folds.is_backtest)
         notes = [f"Validation: {_describe_folds(folds, plan)}, because {reason}."]
+        targets = tuple(self.targets)
         if folds.is_backtest and times is not None:
-            notes += describe_backtest(folds, int(times.max()) + 1)
-        return Validation(folds, plan, self._build_panel(folds, plan), notes)
+            notes += self.backtests.describe(folds, int(times.max()) + 1)
+            if {folds.column, *(folds.series or ())} <= set(self.feature_names):
+                targets = self.backtests.create_tasks(targets, folds, plan)
+        return Validation(folds, plan, targets, notes)
 
     def save(self) -> None:
         """Store new fold assignments, and inferred settings as if they had been declared."""
@@ -114,17 +217,6 @@ class FoldAssigner:
         if self._inference:
             write_json(self.paths.get_state_file(INFERENCE_FILENAME), self._inference)
             write_settings(self.paths, {"folds": self._inference["folds"]})
-
-    def _build_panel(self, folds: FoldSettings, plan: CVPlan) -> Panel | None:
-        if folds.series is None or not (folds.column and folds.frequency and folds.horizon):
-            return None
-        frequency = Frequency.parse(folds.frequency)
-        steps = 0 if plan.times is None else plan.times[plan.median_split.train_indices].max() + 1
-        panel = Panel(
-            folds.column, tuple(folds.series), frequency, folds.horizon, folds.gap, int(steps)
-        )
-        is_visible = set(panel.columns) <= set(self.feature_names)
-        return panel if is_visible and self.targets[0].task_type == TaskType.REGRESSION else None
 
     def _encode_keys(self, folds: FoldSettings) -> Array | None:
         """Return group codes or time ranks, or None for independent rows."""
@@ -157,8 +249,7 @@ class FoldAssigner:
             )
         if not folds.frequency:
             return pd.factorize(ordinals, sort=True)[0]
-        steps = mask_outlying_steps(Frequency.parse(folds.frequency).compute_steps(keys))
-        return np.nan_to_num(steps - np.nanmin(steps), nan=-1).astype(np.int64)
+        return self.backtests.compute_steps(keys, folds)
 
     def _load_or_assign(self, folds: FoldSettings, codes: Array | None) -> Array:
         values = folds.model_dump(include=_KEY_FIELDS) | folds.model_dump(exclude_defaults=True)
@@ -172,7 +263,7 @@ class FoldAssigner:
 
     def _assign_rows(self, folds: FoldSettings, codes: Array | None) -> Array:
         if folds.is_backtest and codes is not None:
-            fold_ids = assign_backtest_folds(codes, folds)
+            fold_ids = self.backtests.assign_folds(codes, folds)
             return np.where(self._rank_times(folds) < 0, np.int8(-1), fold_ids)
         kind = folds.kind or "plain"
         labels = self._compute_strata(folds) if kind == "stratified" else np.zeros(len(self.y))
@@ -204,14 +295,11 @@ class FoldAssigner:
     def _compute_strata(self, folds: FoldSettings) -> Array:
         if folds.column:
             values = self.train[folds.column]
-        elif len(self.targets) == 1:
-            values = pd.Series(self.y[:, 0])
-            if self.targets[0].task_type != TaskType.REGRESSION:
-                return self.y[:, 0]
-        elif self.targets[0].task_type == TaskType.REGRESSION:
+        elif (strata := self.targets[0].compute_strata(self.y)) is None:
             values = pd.Series(self.y[:, 0])
         else:
-            return pd.factorize(hash_rows(pd.DataFrame(self.y)))[0]
+            is_single = len(self.targets) == 1
+            return strata[:, 0] if is_single else pd.factorize(hash_rows(pd.DataFrame(strata)))[0]
         if values.dtype.kind in "Mif" and values.nunique() > QUANTILE_STRATUM_COUNT:
             values = np.ceil(values.rank(pct=True) * QUANTILE_STRATUM_COUNT)
         return pd.factorize(values, use_na_sentinel=False)[0]

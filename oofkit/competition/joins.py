@@ -18,8 +18,7 @@ from oofkit.competition.readers import (
     resolve_column_name,
     strip_compression,
 )
-from oofkit.competition.readers.cells import ColumnCells
-from oofkit.competition.readers.type_inference import infer_string_type
+from oofkit.competition.readers.column_types import ColumnCells, infer_string_type
 from oofkit.competition.readers.typed_frame import concatenate_columns, to_frame
 from oofkit.errors import OofkitError, format_list
 

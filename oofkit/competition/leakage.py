@@ -6,15 +6,15 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from oofkit.competition.ordering import (
+from oofkit.arrays import Array, subsample_rows
+from oofkit.competition.readers import parsers
+from oofkit.competition.times import (
     MIN_UNIQUE_FRACTION,
     is_placeholder,
     is_row_counter,
     is_test_later,
 )
-from oofkit.competition.readers import parsers
-from oofkit.metrics import Array, TargetSchema
-from oofkit.sampling import subsample_rows
+from oofkit.tasks import LearningTask
 
 SAMPLE_ROWS = 1000
 PREVIEW_ROWS = 16
@@ -69,7 +69,7 @@ def is_informative_id(train_ids: pd.Series, test_ids: pd.Series) -> bool:
 
 
 def find_perfect_predictors(
-    train: pd.DataFrame, y: Array, targets: Sequence[TargetSchema]
+    train: pd.DataFrame, y: Array, targets: Sequence[LearningTask]
 ) -> dict[str, list[str]]:
     """Return, by target name, the features whose nearest value almost determines the target."""
     # Shuffled, so that ties do not inherit the order of a file that is sorted by its target.
@@ -85,7 +85,7 @@ def find_perfect_predictors(
         if counts.sum() - counts.max(initial=0) < MIN_MINORITY_ROWS:
             continue
         labeled_orders = orders[is_labeled[orders]].reshape(len(orders), counts.sum())
-        if target.is_classification:
+        if target.has_class_columns:
             change_counts = np.count_nonzero(np.diff(values[labeled_orders]), axis=1)
             errors = change_counts - (len(counts) - 1)
             chance_error = counts.sum() - counts @ counts / counts.sum()

@@ -7,15 +7,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from oofkit.arrays import Array
 from oofkit.competition.competition import Competition, digest_values
-from oofkit.competition.cv_inference import find_assembled_time
-from oofkit.competition.date_parts import append_date
+from oofkit.competition.cv_inference import BacktestScheme, find_assembled_time
+from oofkit.competition.duplicates import select_original_rows
 from oofkit.competition.files import find_competition_files, get_file_column, open_data_file
 from oofkit.competition.folds import FoldAssigner
 from oofkit.competition.ids import Identification, identify_rows, join_ids
-from oofkit.competition.labels import normalize_unicode
 from oofkit.competition.leakage import find_leaking_columns
-from oofkit.competition.original import select_original_rows
 from oofkit.competition.readers import (
     MARKER_COLUMN_SUFFIX,
     SourceTable,
@@ -30,22 +29,16 @@ from oofkit.competition.schema_inference import find_targets, select_columns
 from oofkit.competition.settings import FoldSettings, read_settings, write_settings
 from oofkit.competition.submission_schema import build_submission_schema, list_predicted_columns
 from oofkit.competition.tables import build_table
-from oofkit.competition.targets import TargetReader
+from oofkit.competition.targets import TargetReader, normalize_unicode
+from oofkit.competition.times import append_date
 from oofkit.competition.weights import read_weights
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import Evaluator
 from oofkit.file_io import read_json
 from oofkit.hashing import compute_digest
-from oofkit.metrics import (
-    BINARY_CLASS_COUNT,
-    Array,
-    Metric,
-    TargetSchema,
-    TaskType,
-    find_metric,
-    list_metric_names,
-)
+from oofkit.metrics import Metric, find_metric, list_metric_names
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
+from oofkit.tasks import BINARY_CLASS_COUNT, LearningTask
 
 MAX_LISTED_METRICS = 50
 
@@ -53,7 +46,8 @@ MAX_LISTED_METRICS = 50
 class CompetitionLoader:
     """Loads the competition in a workspace. Only `save` writes files."""
 
-    def __init__(self, paths: WorkspacePaths) -> None:
+    def __init__(self, paths: WorkspacePaths, backtests: BacktestScheme) -> None:
+        self._backtests = backtests
         self._paths = paths
         self._inferred: dict[str, Any] = {}
         self._fold_assigner: FoldAssigner | None = None
@@ -100,13 +94,23 @@ class CompetitionLoader:
         classes = [list(map(normalize_unicode, target.classes)) for target in targets]
         rows_key = compute_digest(*map(digest_values, (train_ids, test_ids, y)), classes)
         assigner = FoldAssigner(
-            self._paths, self._settings, known_rows, feature_names, train_ids, targets, y, rows_key
+            self._paths,
+            self._settings,
+            known_rows,
+            feature_names,
+            train_ids,
+            targets,
+            y,
+            rows_key,
+            self._backtests,
         )
         validation = assigner.build_validation(unusable_names)
         settings = self._settings.model_copy(update={"folds": validation.folds})
         weights = read_weights(table.iloc[: len(y)], targets, y, settings)
         metric_columns = _read_metric_columns(metric, sources[0], labeled_mask, settings.date_order)
-        evaluator = Evaluator(metric, targets, y, validation.cv_plan, weights, metric_columns)
+        evaluator = Evaluator(
+            metric, validation.targets, y, validation.cv_plan, weights, metric_columns
+        )
         evaluator.validate()
         self._fold_assigner = assigner
         original_mask, notes = select_original_rows(
@@ -123,7 +127,6 @@ class CompetitionLoader:
             submission_schema=schema,
             original_y=original_y[original_mask],
             rows_key=rows_key,
-            panel=validation.panel,
             row_parser=row_parser,
             notes=[*validation.notes, *self._notes, *notes],
         )
@@ -181,7 +184,7 @@ class CompetitionLoader:
 
     def _read_targets(
         self, sources: list[SourceTable], metric: Metric, examples: dict[str, list[str]]
-    ) -> tuple[tuple[TargetSchema, ...], Array, Array]:
+    ) -> tuple[tuple[LearningTask, ...], Array, Array]:
         # A workspace that was scored with one class order keeps it. Format 1 did not record it
         # as `positive_class`.
         has_class_order = self._previous.get("positive_class", True)
@@ -194,9 +197,9 @@ class CompetitionLoader:
         self._notes += reader.notes
         distinct_classes = {target.classes for target in targets}
         classes = list(distinct_classes.pop()) if len(distinct_classes) == 1 else []
-        is_binary = classes and targets[0].task_type == TaskType.BINARY
+        is_binary = classes and targets[0].has_positive_class
         self._record_inferred(
-            task=targets[0].task_type.value,
+            task=targets[0].kind,
             classes=classes,
             positive_class=classes[1] if is_binary and reader.needs_positive_class else None,
         )

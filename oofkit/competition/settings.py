@@ -10,6 +10,7 @@ from tomlkit.exceptions import TOMLKitError
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
+from oofkit.tasks import SubmissionFormat
 
 WORKSPACE_FORMAT = 2
 MAX_SEED = 2**32 - 1
@@ -35,7 +36,6 @@ def _to_string_list(value: object) -> object:
 
 type Names = Annotated[list[str], BeforeValidator(_to_string_list)]
 type Label = Annotated[str, BeforeValidator(_to_string)]
-type SubmissionFormat = Literal["value", "probability", "label", "classes", "ranking"]
 
 
 class _StrictModel(BaseModel):

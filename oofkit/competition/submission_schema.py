@@ -8,15 +8,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from oofkit.arrays import Array
 from oofkit.competition.files import CompetitionFiles
 from oofkit.competition.ids import Identification, is_consecutive, join_ids
 from oofkit.competition.readers import UNNAMED_COLUMN, match_ids, resolve_column_name
 from oofkit.competition.schema_inference import find_shadowed_class_target
-from oofkit.competition.settings import Settings, SubmissionFormat
+from oofkit.competition.settings import Settings
 from oofkit.competition.targets import match_class_columns
 from oofkit.errors import OofkitError, format_list
-from oofkit.metrics import Array, Metric, TargetSchema, TaskType
+from oofkit.metrics import Metric
 from oofkit.paths import SETTINGS_FILENAME
+from oofkit.tasks import LearningTask, SubmissionFormat
 
 EXAMPLE_ROWS = 1000
 
@@ -83,7 +85,7 @@ def build_submission_schema(
     rows: Identification,
     examples: Mapping[str, list[str]],
     test_ids: pa.Array,
-    targets: Sequence[TargetSchema],
+    targets: Sequence[LearningTask],
     metric: Metric,
     settings: Settings,
 ) -> SubmissionSchema:
@@ -92,7 +94,7 @@ def build_submission_schema(
     sample = rows.sample
     if sample is None or files.sample is None:
         is_per_class = metric.prediction_type == "probability" or settings.format == "classes"
-        is_per_class &= len(targets) == 1 and targets[0].task_type == TaskType.MULTICLASS
+        is_per_class &= len(targets) == 1 and targets[0].output_count > 1
         names = list(targets[0].classes) if is_per_class else [target.name for target in targets]
         id_name = settings.id or "id"
         kind, outputs = _map_outputs({name: [] for name in names}, targets, metric, settings.format)
@@ -178,7 +180,7 @@ def _match_test_rows(rows: Identification, ids: pa.Array, test_ids: pa.Array) ->
 
 def _map_outputs(
     examples: Mapping[str, list[str]],
-    targets: Sequence[TargetSchema],
+    targets: Sequence[LearningTask],
     metric: Metric,
     declared: SubmissionFormat | None,
 ) -> tuple[SubmissionFormat, dict[str, int]]:
@@ -204,7 +206,7 @@ def _map_outputs(
             f"{SETTINGS_FILENAME}."
         )
     for target in targets:
-        if target.task_type == TaskType.MULTICLASS:
+        if target.output_count > 1:
             raise OofkitError(
                 f"{target.name} has {len(target.classes)} classes ({format_list(target.classes)}), "
                 f"but the sample has one column for it, and {metric.name} scores probabilities. "
@@ -221,25 +223,17 @@ def _map_target_columns(names: list[str], target_names: list[str]) -> dict[str, 
     return {name: target_names.index(match or next(remaining)) for name, match in matches.items()}
 
 
-def _list_formats(metric: Metric, targets: Sequence[TargetSchema]) -> list[SubmissionFormat]:
+def _list_formats(metric: Metric, targets: Sequence[LearningTask]) -> list[SubmissionFormat]:
     """Return the formats that one column per target allows, the default first."""
-    if metric.prediction_type in ("value", "ranking"):
-        return ["value" if metric.prediction_type == "value" else "ranking"]
-    if any(target.task_type != TaskType.BINARY for target in targets):
-        return ["label"]
-    if metric.prediction_type == "probability":
-        return ["probability", "label"]
-    return ["label", "probability"]
+    return min((target.list_formats(metric.prediction_type) for target in targets), key=len)
 
 
-def _map_class_columns(names: list[str], targets: Sequence[TargetSchema]) -> dict[str, int]:
+def _map_class_columns(names: list[str], targets: Sequence[LearningTask]) -> dict[str, int]:
     target = targets[0]
-    is_classification = len(targets) == 1 and target.is_classification
-    if names and is_classification and (indices := match_class_columns(names, target.classes)):
+    is_per_class = len(targets) == 1 and target.has_class_columns
+    if names and is_per_class and (indices := match_class_columns(names, target.classes)):
         return indices
-    outputs = (
-        f"the classes {format_list(target.classes)}" if is_classification else "one column each"
-    )
+    outputs = f"the classes {format_list(target.classes)}" if is_per_class else "one column each"
     raise OofkitError(
         f"The sample asks for {format_list(names) or 'no column'}, but "
         f"{format_list(target.name for target in targets)} gives {outputs}. "

@@ -10,7 +10,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.date_parts import append_date, list_date_parts
 from oofkit.competition.files import open_data_file, open_table
 from oofkit.competition.ids import concatenate_ids
 from oofkit.competition.joins import SideTable, join_side_table
@@ -26,6 +25,7 @@ from oofkit.competition.readers import (
 )
 from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
+from oofkit.competition.times import append_date, list_date_parts
 from oofkit.errors import OofkitError, format_list
 from oofkit.paths import WorkspacePaths
 

@@ -5,16 +5,17 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
-from oofkit.competition.labels import normalize_label
+from oofkit.arrays import Array
 from oofkit.competition.readers import require_column
 from oofkit.competition.settings import Settings
+from oofkit.competition.targets import normalize_label
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.metrics import Array, TargetSchema
 from oofkit.paths import SETTINGS_FILENAME
+from oofkit.tasks import LearningTask
 
 
 def read_weights(
-    train: pd.DataFrame, targets: Sequence[TargetSchema], y: Array, settings: Settings
+    train: pd.DataFrame, targets: Sequence[LearningTask], y: Array, settings: Settings
 ) -> Array | None:
     """Return the `(rows,)` weights that the settings `weight` and `weight_values` declare."""
     if settings.weight is None:

@@ -3,16 +3,19 @@
 import importlib
 import pkgutil
 
-from oofkit.ensembles.array_api import Ensemble, blend, hill_climb, linear_stack, xgboost_stack
 from oofkit.ensembles.base import ENSEMBLERS, Ensembler, FittedEnsembler, register_ensembler
 from oofkit.ensembles.blending import Blend
-from oofkit.ensembles.cross_fitting import FittedEnsemble, cross_fit_ensemble, fit_ensemble
+from oofkit.ensembles.cross_fitting import (
+    EnsembleTree,
+    FittedEnsemble,
+    cross_fit_ensemble,
+    fit_ensemble,
+)
+from oofkit.ensembles.functional import Ensemble, blend, hill_climb, linear_stack, xgboost_stack
 from oofkit.ensembles.hill_climbing import HillClimbing
 from oofkit.ensembles.linear_stacking import LinearStack
-from oofkit.ensembles.links import Link
-from oofkit.ensembles.nesting import EnsembleTree
 from oofkit.ensembles.postprocessing import PostProcessing
-from oofkit.ensembles.prediction_matrix import Members, PredictionMatrix
+from oofkit.ensembles.prediction_matrix import Link, Members, PredictionMatrix
 from oofkit.ensembles.xgboost_stacking import XGBoostStack
 
 # An ensembler in a new module registers itself when the module is imported.

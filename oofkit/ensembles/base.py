@@ -6,11 +6,16 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from oofkit.ensembles.links import Link, invert_link
-from oofkit.ensembles.prediction_matrix import LinkedPredictions, PredictionMatrix
+from oofkit.arrays import Array, subsample_rows
+from oofkit.ensembles.prediction_matrix import (
+    Link,
+    LinkedPredictions,
+    PredictionMatrix,
+    invert_link,
+)
 from oofkit.evaluation import CVSplit
-from oofkit.metrics import BINARY_CLASS_COUNT, Array, ScoringTarget
-from oofkit.sampling import subsample_rows
+from oofkit.metrics import ScoringTarget
+from oofkit.tasks import BINARY_CLASS_COUNT
 
 MAX_CONSENSUS_ROWS = 2000
 

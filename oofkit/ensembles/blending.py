@@ -8,8 +8,7 @@ from typing import override
 import numpy as np
 
 from oofkit.ensembles.base import Ensembler, WeightedSum, register_ensembler
-from oofkit.ensembles.links import Link
-from oofkit.ensembles.prediction_matrix import PredictionMatrix
+from oofkit.ensembles.prediction_matrix import Link, PredictionMatrix
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.metrics import ScoringTarget

@@ -1,28 +1,33 @@
 """Fit any ensembler on every target, and predict each fold from its training folds."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.ensembles.base import Ensembler, FittedEnsembler, WeightedSum
-from oofkit.ensembles.links import Link, RankTransform, validate_link
 from oofkit.ensembles.prediction_matrix import (
     LazyPredictions,
+    Link,
     Members,
     PredictionMatrix,
+    RankTransform,
     stack_predictions,
+    validate_link,
 )
+from oofkit.errors import OofkitError
 from oofkit.evaluation import Evaluator
-from oofkit.metrics import Array, Metric, TargetSchema
+from oofkit.metrics import Metric
 from oofkit.progress import ProgressCallback
+from oofkit.tasks import LearningTask
 
 
 @dataclass(frozen=True)
 class _FittedTarget:
-    schema: TargetSchema
+    schema: LearningTask
     fitted: FittedEnsembler
     link: Link
     rank_transforms: dict[int, RankTransform]
@@ -176,3 +181,46 @@ class _TargetProblem:
             indices = split.validation_indices
             predictions[indices] = next(fits).predict(self.matrix)[indices]
         return predictions
+
+
+@dataclass(frozen=True)
+class EnsembleTree:
+    """An ensembler and its members. `subtrees` has the member ensembles, by member index.
+
+    A member ensemble's predictions for the training folds were fitted on the validation fold's
+    labels. It is therefore cross-fitted again within each split, with those labels hidden.
+    """
+
+    ensembler: Ensembler
+    members: Members
+    subtrees: Mapping[int, EnsembleTree] = field(default_factory=dict)
+
+    def cross_fit(
+        self, evaluator: Evaluator, on_progress: ProgressCallback | None = None
+    ) -> tuple[Array, FittedEnsemble]:
+        """Return what `cross_fit_ensemble` does, with no fold's labels in its own predictions."""
+        members = self._refit_members(evaluator)
+        oof, fitted = cross_fit_ensemble(
+            self.ensembler, members, evaluator, on_progress=on_progress
+        )
+        for split in evaluator.cv_plan.take(slice(None)) if self.subtrees else ():
+            indices = split.validation_indices
+            y = evaluator.y.copy()
+            y[indices] = np.nan
+            if np.isnan(y[evaluator.oof_mask]).all(axis=0).any():
+                raise OofkitError("There are too few labeled folds for ensembles nested this deep.")
+            train_evaluator = replace(evaluator, y=y)
+            members = self._refit_members(train_evaluator)
+            split_fit = fit_ensemble(self.ensembler, members, train_evaluator)
+            oof[indices] = split_fit.predict(members.take(indices), evaluator.metric)
+        return oof, fitted
+
+    def _refit_members(self, evaluator: Evaluator) -> Members:
+        refitted = {
+            index: evaluator.metric.from_training_scale(subtree.cross_fit(evaluator)[0])
+            for index, subtree in self.subtrees.items()
+        }
+        return replace(
+            self.members,
+            load=lambda index: refitted[index] if index in refitted else self.members.load(index),
+        )

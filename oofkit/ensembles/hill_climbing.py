@@ -1,24 +1,370 @@
 """Greedy ensemble selection with replacement."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import override
 
 import numpy as np
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.ensembles.base import Ensembler, FittedEnsembler, WeightedSum, register_ensembler
-from oofkit.ensembles.gram import compress_residuals
-from oofkit.ensembles.links import Link
-from oofkit.ensembles.objective import EnsembleObjective
-from oofkit.ensembles.parallel import limit_blas_threads
-from oofkit.ensembles.prediction_matrix import PredictionMatrix
-from oofkit.ensembles.step_evaluators import create_step_evaluator
+from oofkit.ensembles.parallel import (
+    GRAM_CHUNK_ELEMENTS,
+    limit_blas_threads,
+    make_slices,
+    map_in_threads,
+    sum_in_threads,
+)
+from oofkit.ensembles.prediction_matrix import Link, PredictionMatrix, invert_link
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
-from oofkit.metrics import METRICS, Array, ScoringTarget
+from oofkit.metrics import METRICS, DecisionRule, DerivativeFunction, ScoringTarget
+from oofkit.metrics.decision_rules import DEFAULT_THRESHOLD
+
+# Computing and scoring a weighted sum reads each element at least this many times.
+PASSES_PER_STEP = 4
+
+MAX_REFERENCE_SAMPLE_ROWS = 500
+
+# Every step is scored exactly up to this cost, in which each call counts as a number of elements.
+MAX_EXACT_ELEMENTS = 100_000
+CALL_OVERHEAD_ELEMENTS = 2_000
+HESSIAN_SAMPLE_ELEMENTS = 12_000
+MIN_HESSIAN_SAMPLE_ROWS = 100
+BLOCK_ELEMENTS = 250_000
+SHORTLIST_SIZE = 3
+LONG_SHORTLIST_SIZE = 8
+# The step size is 1 / step, so the quadratic model stays accurate for geometrically longer.
+RECENTER_GROWTH_FACTOR = 1.35
+TIE_TOLERANCE_ULPS = 4
+INVARIANT_POLYNOMIAL_DEGREE = 3
 
 MAX_STEPS = 10_000
 MIN_COMPRESSED_ROWS_PER_MEMBER = 50
+
+
+class EnsembleObjective:
+    """The metric as a loss over weighted sums, which hill climbing minimizes."""
+
+    def __init__(
+        self, matrix: PredictionMatrix, target: ScoringTarget, *, allows_negative: bool
+    ) -> None:
+        if target.metric.prediction_type == "value":
+            target = replace(target, y=target.y_true.astype(matrix.values.dtype))
+        self.matrix = matrix
+        self.target = target
+        self.allows_negative = allows_negative
+        self.needs_clipping = allows_negative and matrix.contains_probabilities(target)
+        # One rule serves every step, because a refit per step would cost a hundred times more.
+        self._decision_rule: DecisionRule = np.asarray
+        if target.metric.rule_fitter is not None:
+            mean = matrix.compute_weighted_sum(np.full(len(matrix), 1 / len(matrix)))
+            self._decision_rule = target.fit_decision_rule(invert_link(mean, matrix.link))
+
+    def compute_loss(self, weighted_sum: Array, rows: Array | slice | None = None) -> float:
+        """Return the loss of `weighted_sum` on `rows`, or infinity where it is undefined."""
+        target = self.target
+        if rows is not None:
+            target = target.take(rows)
+            weighted_sum = weighted_sum[rows]
+        predictions = invert_link(
+            weighted_sum, self.matrix.link, needs_clipping=self.needs_clipping
+        )
+        loss = target.compute_loss(self._decision_rule(predictions))
+        return np.inf if np.isnan(loss) else loss
+
+    def evaluate_weights(self, weights: Array) -> float:
+        """Return the loss of the sum with `(members,)` weights."""
+        return self.compute_loss(self.matrix.compute_weighted_sum(weights))
+
+    def compute_step_losses(
+        self, weighted_sum: Array, step_sizes: Array, step_indices: Array
+    ) -> list[float]:
+        """Return the loss after each step. `step_indices` index a flat `(step_sizes, members)`."""
+        directions = [(size, (1 - size) * weighted_sum) for size in step_sizes.tolist()]
+
+        def compute_step_loss(step_index: int) -> float:
+            direction, member_index = divmod(step_index, len(self.matrix))
+            step_size, remainder = directions[direction]
+            updated_sum = step_size * self.matrix.values[member_index]
+            updated_sum += remainder
+            return self.compute_loss(updated_sum)
+
+        element_count = len(step_indices) * weighted_sum.size * PASSES_PER_STEP
+        return map_in_threads(compute_step_loss, step_indices.tolist(), element_count)
+
+
+@limit_blas_threads()
+def compress_residuals(matrix: PredictionMatrix, target: ScoringTarget, indices: Array) -> Array:
+    """Return a `(members, members + 1)` square root of the Gram matrix of these rows' residuals."""
+    # Differences from an accurate member retain the digits that distinguish similar members.
+    sample_indices = indices[subsample_rows(len(indices), MAX_REFERENCE_SAMPLE_ROWS)]
+    sample_residuals = matrix.values[:, sample_indices] - target.y_true[sample_indices]
+    reference_index = np.square(sample_residuals).sum(axis=1).argmin()
+
+    def compute_chunk_gram(chunk: slice) -> Array:
+        rows = indices[chunk]
+        differences = np.empty((len(matrix) + 1, len(rows)), matrix.values.dtype)
+        matrix.values.take(rows, axis=1, out=differences[:-1], mode="clip")
+        differences[-1] = differences[reference_index] - target.y_true[rows]
+        differences[:-1] -= differences[reference_index].copy()
+        if target.sample_weight is not None:
+            differences *= np.sqrt(target.sample_weight[rows])
+        return differences @ differences.T
+
+    chunks = make_slices(len(indices), GRAM_CHUNK_ELEMENTS)
+    gram = sum_in_threads(compute_chunk_gram, chunks, len(matrix) * len(indices))
+    scales = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
+    eigenvalues, eigenvectors = np.linalg.eigh(gram / np.outer(scales, scales))
+    root = scales[:, None] * eigenvectors * np.sqrt(np.maximum(eigenvalues, 0))
+    return np.asarray(root[:-1] + root[-1])
+
+
+class ExactStepEvaluator:
+    """Scores every step with the metric."""
+
+    def __init__(self, objective: EnsembleObjective) -> None:
+        self.objective = objective
+        self._path_losses: list[float] = []
+
+    def evaluate_steps(self, weights: Array, step_sizes: Array) -> Array:
+        """Return the `(step_sizes, members)` losses after a step from `weights` to each member."""
+        losses = self._compute_losses(weights, step_sizes).reshape(len(step_sizes), -1)
+        self._path_losses.append(losses.min())
+        return losses
+
+    def select_best(self, path: list[Array]) -> Array:
+        """Return the weights in `path` with the lowest loss."""
+        return path[int(np.argmin(self._path_losses))]
+
+    def _compute_losses(self, weights: Array, step_sizes: Array) -> Array:
+        weighted_sum = self.objective.matrix.compute_weighted_sum(weights)
+        step_indices = np.arange(len(step_sizes) * len(weights))
+        return np.array(self.objective.compute_step_losses(weighted_sum, step_sizes, step_indices))
+
+
+class AccuracyStepEvaluator(ExactStepEvaluator):
+    """Counts errors exactly, on only the rows whose label one step can change.
+
+    A class pair is a row's true class and one competing class, and its margin is the true class's
+    lead. Arrays of pairs have shape `(classes - 1, rows)`.
+    """
+
+    def __init__(self, objective: EnsembleObjective) -> None:
+        super().__init__(objective)
+        matrix = objective.matrix
+        y_true = objective.target.y_true
+        class_count = max(matrix.output_count, 2)
+        competing_classes = (y_true + np.arange(1, class_count)[:, None]) % class_count
+        row_starts = np.arange(len(y_true)) * class_count
+        self._signs = (y_true - competing_classes).astype(matrix.values.dtype)
+        self._true_indices = np.tile(row_starts + y_true, (class_count - 1, 1))
+        self._competing_indices = row_starts + competing_classes
+        # A tie goes to the lower class index, so the margin to exceed is just above or below zero.
+        tolerance = TIE_TOLERANCE_ULPS * np.finfo(matrix.values.dtype).eps
+        self._tie_margins = np.sign(self._signs) * tolerance
+        self._selection_counts = np.zeros(len(matrix))
+        self._total_margins = np.zeros_like(self._tie_margins)
+        self._min_margins = self._total_margins + np.inf
+        self._max_margins = self._total_margins - np.inf
+        for member_values in matrix.flat_values:
+            margins = self._compute_all_margins(member_values)
+            np.minimum(self._min_margins, margins, out=self._min_margins)
+            np.maximum(self._max_margins, margins, out=self._max_margins)
+
+    def _compute_margins(self, flat_values: Array, pairs: Array | slice) -> Array:
+        """Return the margins of `pairs`, for one member or for a block of members."""
+        matrix = self.objective.matrix
+        if matrix.output_count == 1:
+            threshold = 0.0 if matrix.link == "logit" else DEFAULT_THRESHOLD
+            return (flat_values[..., pairs] - threshold) * self._signs.ravel()[pairs]
+        true_values = flat_values.take(self._true_indices.ravel()[pairs], axis=-1)
+        return true_values - flat_values.take(self._competing_indices.ravel()[pairs], axis=-1)
+
+    def _compute_all_margins(self, flat_values: Array) -> Array:
+        return self._compute_margins(flat_values, slice(None)).reshape(self._tie_margins.shape)
+
+    @override
+    def _compute_losses(self, weights: Array, step_sizes: Array) -> Array:
+        matrix = self.objective.matrix
+        sample_weight = self.objective.target.sample_weight
+        selection_counts = np.rint(weights * (1 / step_sizes[0] - 1))
+        for member_index in np.flatnonzero(selection_counts != self._selection_counts):
+            self._total_margins += self._compute_all_margins(matrix.flat_values[member_index])
+        self._selection_counts = selection_counts
+        required_margins = self._tie_margins - self._total_margins
+        can_be_correct = (self._max_margins > required_margins).all(axis=0)
+        is_undecided = (self._min_margins <= required_margins) & can_be_correct
+        rows, pair_offsets = np.divmod(np.flatnonzero(is_undecided.T), len(required_margins))
+        pairs = pair_offsets * matrix.row_count + rows
+        required_margins = required_margins.take(pairs)
+        row_starts = np.flatnonzero(np.diff(rows, prepend=-1))
+
+        def count_errors(block: slice) -> Array:
+            is_error = self._compute_margins(matrix.flat_values[block], pairs) <= required_margins
+            if len(row_starts) < len(rows):
+                is_error = np.logical_or.reduceat(is_error, row_starts, axis=1)
+            if sample_weight is None:
+                return is_error.sum(axis=1)
+            return is_error @ sample_weight[rows[row_starts]]
+
+        blocks = make_slices(len(matrix), BLOCK_ELEMENTS // (len(rows) + 1) + 1)
+        error_counts = np.concatenate(map_in_threads(count_errors, blocks, len(rows) * len(matrix)))
+        if sample_weight is None:
+            return np.count_nonzero(~can_be_correct) + error_counts
+        return ~can_be_correct @ sample_weight + error_counts
+
+
+class QuadraticStepEvaluator:
+    """Ranks every step by a quadratic model of the loss, whose cost is independent of the rows.
+
+    At a few steps the model is re-centered, and its shortlist is scored with the metric.
+    """
+
+    def __init__(
+        self,
+        objective: EnsembleObjective,
+        derivatives: DerivativeFunction,
+        *,
+        verify_each_step: bool,
+    ) -> None:
+        self.objective = objective
+        self._derivatives = derivatives
+        self._verify_each_step = verify_each_step
+        self._is_exact = objective.target.metric.is_quadratic
+        matrix = objective.matrix
+        max_rows = max(HESSIAN_SAMPLE_ELEMENTS // matrix.output_count, MIN_HESSIAN_SAMPLE_ROWS)
+        self._sample_rows = (
+            slice(None) if self._is_exact else subsample_rows(matrix.row_count, max_rows)
+        )
+        self._sample_values = np.ascontiguousarray(matrix.values[:, self._sample_rows])
+        self._step_count = 0
+        self._next_recenter_step = 1.0
+        self._verified_losses: dict[int, float] = {}
+        if self._is_exact:
+            # Rounding error grows with the distance from the center, so that is an accurate member.
+            rows = subsample_rows(matrix.row_count, MAX_REFERENCE_SAMPLE_ROWS)
+            self._center_model(np.eye(1, len(matrix), np.argmin(self._evaluate_members(rows)))[0])
+
+    def evaluate_steps(self, weights: Array, step_sizes: Array) -> Array:
+        """Return `(step_sizes, members)` values whose minimum is at the best step."""
+        step = self._step_count
+        self._step_count += 1
+        if self._is_exact or (0 < step < self._next_recenter_step and not self._verify_each_step):
+            return self._estimate_losses(weights, step_sizes)
+        if step:
+            weighted_sum = self._center_model(weights)
+            self._next_recenter_step = step * RECENTER_GROWTH_FACTOR
+            estimates = self._estimate_losses(weights, step_sizes)
+        else:
+            weighted_sum = np.zeros_like(self.objective.matrix.values[0])
+            estimates = self._evaluate_members(self._sample_rows)
+        size = LONG_SHORTLIST_SIZE if self._verify_each_step or not step else SHORTLIST_SIZE
+        shortlist = np.argsort(estimates, axis=None)[:size]
+        losses = np.full(estimates.shape, np.inf)
+        np.put(
+            losses,
+            shortlist,
+            self.objective.compute_step_losses(weighted_sum, step_sizes, shortlist),
+        )
+        self._verified_losses[step] = float(losses.min())
+        return losses
+
+    def select_best(self, path: list[Array]) -> Array:
+        """Return the weights in `path` with the lowest loss, among those that are verified."""
+        if not self._is_exact:
+            self._center_model(path[-1])
+        offsets = np.array(path) - self._center
+        estimates = offsets @ self._gradient + ((offsets @ self._hessian) * offsets).sum(axis=1) / 2
+        if self._is_exact:
+            return path[int(np.argmin(estimates))]
+        for step in np.argsort(estimates)[:SHORTLIST_SIZE].tolist():
+            self._verified_losses[step] = self.objective.evaluate_weights(path[step])
+        return path[min(self._verified_losses, key=self._verified_losses.__getitem__)]
+
+    def _evaluate_members(self, rows: Array | slice) -> Array:
+        members = self.objective.matrix.values
+        return np.array([[self.objective.compute_loss(values, rows) for values in members]])
+
+    def _center_model(self, weights: Array) -> Array:
+        """Rebuild the quadratic model around `weights`, and return their weighted sum."""
+        matrix = self.objective.matrix
+        weighted_sum = matrix.compute_weighted_sum(weights)
+        gradient, hessian_diagonal = self._compute_derivatives(weighted_sum)
+        gradient = gradient.astype(weighted_sum.dtype, copy=False).ravel()
+        sample_values = self._sample_values.reshape(len(matrix), -1)
+        sample_sum = weighted_sum[self._sample_rows].ravel()
+        row_scales = np.sqrt(hessian_diagonal[self._sample_rows].ravel(), dtype=weighted_sum.dtype)
+        basis = gradient if self._is_exact else self._make_invariant_basis(sample_sum, row_scales)
+        needs_scaling = not self._is_exact or self.objective.target.sample_weight is not None
+
+        def compute_chunk_products(chunk: slice) -> Array:
+            # Differences from the sum retain the digits that distinguish similar members.
+            differences = sample_values[:, chunk] - sample_sum[chunk]
+            projections = differences @ basis[chunk]
+            if needs_scaling:
+                differences *= row_scales[chunk]
+            return np.column_stack([differences @ differences.T, projections])
+
+        chunks = make_slices(len(sample_sum), GRAM_CHUNK_ELEMENTS)
+        totals = sum_in_threads(compute_chunk_products, chunks, sample_values.size)
+        hessian, products = np.hsplit(totals, [len(matrix)])
+        if self._is_exact:
+            products = products[:, 0]
+        else:
+            hessian = (hessian - products @ products.T) * (weighted_sum.size / sample_sum.size)
+            products = matrix.compute_dot_products(gradient)
+        self._center = weights
+        self._gradient = products - products @ weights
+        self._hessian = hessian
+        return weighted_sum
+
+    def _make_invariant_basis(self, weighted_sum: Array, row_scales: Array) -> Array:
+        """Return the `(elements, directions)` along which the loss has no curvature.
+
+        A rank-based metric is invariant to smooth monotonic transformations of the sum.
+        """
+        if not self.objective.target.metric.is_rank_based:
+            return np.empty((len(weighted_sum), 0), weighted_sum.dtype)
+        centered_sum = weighted_sum - weighted_sum.mean(dtype=np.float64)
+        polynomials = np.vander(centered_sum, INVARIANT_POLYNOMIAL_DEGREE + 1)
+        basis = np.linalg.qr(polynomials * row_scales[:, None]).Q
+        return (basis * row_scales[:, None]).astype(weighted_sum.dtype)
+
+    def _compute_derivatives(self, weighted_sum: Array) -> tuple[Array, Array]:
+        target = self.objective.target
+        if not self.objective.needs_clipping or self.objective.matrix.link != "plain":
+            return self._derivatives(target.y_true, weighted_sum, target.sample_weight)
+        # A small step changes nothing where the sum is clipped.
+        clipped = weighted_sum.clip(0, 1)
+        is_interior = clipped == weighted_sum
+        gradient, hessian = self._derivatives(target.y_true, clipped, target.sample_weight)
+        return gradient * is_interior, hessian * is_interior
+
+    def _estimate_losses(self, weights: Array, step_sizes: Array) -> Array:
+        estimates = []
+        for step_size in step_sizes.tolist():
+            offset = (1 - step_size) * weights - self._center
+            gradient_change = self._hessian @ offset
+            base_loss = offset @ (self._gradient + gradient_change / 2)
+            slope = self._gradient + gradient_change + step_size / 2 * self._hessian.diagonal()
+            estimates.append(base_loss + step_size * slope)
+        return np.array(estimates)
+
+
+def create_step_evaluator(
+    objective: EnsembleObjective, *, verify_each_step: bool
+) -> ExactStepEvaluator | QuadraticStepEvaluator:
+    """Return the fastest evaluator that suits the metric and the size of the matrix."""
+    metric = objective.target.metric
+    matrix = objective.matrix
+    if metric.is_accuracy and not objective.allows_negative:
+        return AccuracyStepEvaluator(objective)
+    derivatives = metric.logit_derivatives if matrix.link == "logit" else metric.derivatives
+    is_small = matrix.values.size + CALL_OVERHEAD_ELEMENTS * len(matrix) <= MAX_EXACT_ELEMENTS
+    if derivatives is None or (is_small and not metric.is_quadratic):
+        return ExactStepEvaluator(objective)
+    return QuadraticStepEvaluator(objective, derivatives, verify_each_step=verify_each_step)
 
 
 @dataclass(frozen=True)
@@ -90,5 +436,5 @@ class HillClimbing(Ensembler):
         blocks = [compress_residuals(matrix, target, split.validation_indices) for split in splits]
         for split_index in range(len(splits)):
             residuals = np.hstack(blocks[:split_index] + blocks[split_index + 1 :])
-            zero_target = ScoringTarget(METRICS["mse"], np.zeros(residuals.shape[1]))
+            zero_target = ScoringTarget(np.zeros(residuals.shape[1]), metric=METRICS["mse"])
             yield self.fit(PredictionMatrix(residuals), zero_target)

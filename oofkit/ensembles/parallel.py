@@ -10,7 +10,7 @@ from functools import cache, reduce
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
-from oofkit.metrics import Array
+from oofkit.arrays import Array
 
 # Below this size, threads lose more time to the interpreter lock than they save.
 MIN_THREADED_ELEMENTS = 1_000_000

@@ -8,14 +8,13 @@ from typing import Any, Self, override
 
 import numpy as np
 
+from oofkit.arrays import Array, from_logits, normalize_rows
 from oofkit.ensembles.base import Ensembler, WeightedSum, fit_consensus
-from oofkit.ensembles.calibration import LOG_SCALE_STEP, minimize_loss
-from oofkit.ensembles.linear_stacking import LinearStack
-from oofkit.ensembles.links import Link
-from oofkit.ensembles.prediction_matrix import LinkedPredictions, PredictionMatrix
+from oofkit.ensembles.linear_stacking import LOG_SCALE_STEP, LinearStack, minimize_loss
+from oofkit.ensembles.prediction_matrix import Link, LinkedPredictions, PredictionMatrix
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.metrics import Array, ScoringTarget, TargetSchema
-from oofkit.metrics.probability import from_logits, normalize_rows
+from oofkit.metrics import ScoringTarget
+from oofkit.tasks import LearningTask
 
 CLIP_EPSILONS = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)
 MAX_PROBABILITY = 1 - 1e-12
@@ -94,10 +93,10 @@ class PostProcessing(Ensembler):
             )
         return cls(steps=[[name, _validate_argument(name, steps[name])] for name in steps])
 
-    def validate_targets(self, targets: Sequence[TargetSchema]) -> None:
+    def validate_targets(self, targets: Sequence[LearningTask]) -> None:
         """Raise `OofkitError` for a step that cannot apply to one of `targets`."""
-        is_multiclass = any(target.output_count > 1 for target in targets)
-        if is_multiclass and any(name == "shift" for name, _ in self.steps):
+        is_normalized = any(target.output_count > 1 for target in targets)
+        if is_normalized and any(name == "shift" for name, _ in self.steps):
             raise OofkitError(
                 "postprocessing['shift'] has no effect on a multiclass target, since it moves "
                 "every class alike. Remove it from recipe.py, or use 'scale'."
@@ -126,7 +125,7 @@ class PostProcessing(Ensembler):
         target: ScoringTarget,
         steps: Sequence[Sequence[Any]],
     ) -> FittedPostProcessing:
-        operations = _PROBABILITY_OPERATIONS if target.is_classification else _VALUE_OPERATIONS
+        operations = _PROBABILITY_OPERATIONS if matrix.link == "logit" else _VALUE_OPERATIONS
         fitted = FittedPostProcessing(stack, target.metric.is_logarithmic, [])
         for name, argument in steps:
             if argument is True:
@@ -169,7 +168,8 @@ def _fit_argument(
         loss = target.compute_loss(decision_rule(target.metric.to_training_scale(predictions)))
         return np.inf if np.isnan(loss) else loss
 
-    if target.is_classification:
+    has_probabilities = target.objective.link == "logit"
+    if has_probabilities:
         y_true = np.array([0.0, 1.0])
         shift_step = 1.0
     else:
@@ -178,7 +178,7 @@ def _fit_argument(
     match name:
         case "round":
             return np.unique(y_true)
-        case "clip" if target.is_classification:
+        case "clip" if has_probabilities:
             return min(((epsilon, 1 - epsilon) for epsilon in CLIP_EPSILONS), key=compute_loss)
         case "clip":
             return y_true.min(), y_true.max()

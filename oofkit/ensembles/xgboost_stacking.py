@@ -1,25 +1,26 @@
 """XGBoost as a level-2 model on the members' predictions and optional features."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, override
 
 import numpy as np
 
+from oofkit.arrays import Array, normalize_rows
 from oofkit.ensembles.base import Ensembler, WeightedSum, register_ensembler
-from oofkit.ensembles.fold_effects import FoldEffects
-from oofkit.ensembles.linear_stacking import LinearStack
-from oofkit.ensembles.links import Link
+from oofkit.ensembles.linear_stacking import FoldEffects, LinearStack
 from oofkit.ensembles.prediction_matrix import (
+    Link,
     LinkedPredictions,
     PredictionMatrix,
     compute_large_offset,
 )
 from oofkit.errors import OofkitError
-from oofkit.evaluation import INNER_FOLD_COUNT, CVPlan
-from oofkit.metrics import Array, ScoringTarget
-from oofkit.metrics.probability import normalize_rows
+from oofkit.evaluation import CVPlan
+from oofkit.metrics import ScoringTarget
 from oofkit.native_libraries import import_booster
+from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError
+from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 MAX_MEMBER_COLUMNS = 24
 MAX_ROUNDS = 500
@@ -33,6 +34,13 @@ DEFAULT_PARAMS = {
     "min_child_weight": 10,
     "reg_lambda": 10,
     "max_bin": 128,
+}
+OBJECTIVE_PARAMS: dict[type, Callable[[Any], dict[str, Any]]] = {
+    SquaredError: lambda _: {"objective": "reg:squarederror"},
+    AbsoluteError: lambda _: {"objective": "reg:absoluteerror"},
+    Quantile: lambda loss: {"objective": "reg:quantileerror", "quantile_alpha": loss.quantile},
+    Logistic: lambda _: {"objective": "binary:logistic"},
+    Softmax: lambda loss: {"objective": "multi:softprob", "num_class": loss.class_count},
 }
 # Below this size, OpenMP threads spend longer spinning than working, above all on a busy machine.
 MIN_THREADED_ROWS = 30_000
@@ -101,9 +109,9 @@ class XGBoostStack(Ensembler):
 
     @override
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedXGBoostStack:
-        offset = 0.0 if target.is_classification else compute_large_offset(target.y_true)
+        offset = compute_large_offset(target.y)
         params = {"seed": 0, "verbosity": 0, "nthread": _get_thread_count(matrix.row_count)}
-        params |= _get_objective_params(matrix, target)
+        params |= target.objective.select(OBJECTIVE_PARAMS, "The XGBoost stack")(target.objective)
         if self.rounds is None:
             return self._fit_from_linear_stack(matrix, target, offset, params)
         return self._fit_fixed_rounds(matrix, target, offset, params)
@@ -183,14 +191,3 @@ def _make_validation_mask(matrix: PredictionMatrix) -> Array:
         plan = CVPlan(np.zeros((1, matrix.row_count), np.int8))
     inner_fold_ids = plan.make_inner_fold_ids(np.arange(matrix.row_count))
     return inner_fold_ids >= INNER_FOLD_COUNT - VALIDATION_INNER_FOLDS
-
-
-def _get_objective_params(matrix: PredictionMatrix, target: ScoringTarget) -> dict[str, Any]:
-    if matrix.output_count > 1:
-        return {"objective": "multi:softprob", "num_class": matrix.output_count}
-    if target.is_classification:
-        return {"objective": "binary:logistic"}
-    if target.metric.asymmetry:
-        return {"objective": "reg:quantileerror", "quantile_alpha": target.metric.quantile}
-    is_absolute = target.metric.uses_absolute_error
-    return {"objective": "reg:absoluteerror" if is_absolute else "reg:squarederror"}

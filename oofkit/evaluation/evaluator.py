@@ -1,5 +1,6 @@
 """Cross-validated scores of out-of-fold predictions, with standard errors."""
 
+import math
 import warnings
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -7,12 +8,20 @@ from functools import cached_property
 
 import numpy as np
 
+from oofkit.arrays import Array, squeeze_outputs, subsample_rows
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.cv_plan import CVPlan, CVSplit
 from oofkit.evaluation.score import SCORE_VERSION, Score
-from oofkit.evaluation.subsampling import Subsamples, draw_period_deviations, draw_subsamples
-from oofkit.metrics import Array, Metric, ScoringTarget, TargetSchema
-from oofkit.sampling import subsample_rows
+from oofkit.metrics import Metric, ScoringTarget
+from oofkit.tasks import LearningTask
+
+SUBSAMPLE_COUNT = 48
+MAX_SUBSAMPLE_ROWS = 16_000
+MAX_SUBSAMPLE_FRACTION = 0.5
+# Up to this row count a subsample has an exact size. Above it, rows are drawn independently.
+MAX_PERMUTED_ROWS = 100
+MIN_GROUP_COUNT = 4
+MIN_SUBSAMPLE_GROUPS = 8
 
 REPEATED_NDIM = 3
 MAX_PROBED_ROWS = 2000
@@ -20,6 +29,59 @@ MAX_POOLING_BIAS = 0.01
 """How far from chance a constant may score. Real models are biased far less than a constant."""
 ROUNDING_ROWS = 3
 """Even stratified folds differ by a row per class, which moves a constant by about this / rows."""
+
+
+@dataclass(frozen=True)
+class Subsamples:
+    """Row indices of each subsample, and the factor that scales a deviation to all rows."""
+
+    indices: list[Array]
+    scale: float
+
+
+def draw_period_deviations(fold_scores: Array, sampling_deviations: Array) -> Array:
+    """Return one deviation per subsample, for the variation between periods beyond sampling.
+
+    Together with `sampling_deviations`, they give the standard error of the mean fold score. They
+    are proportional to the folds' residuals, so their differences describe a paired comparison.
+    """
+    is_defined = np.isfinite(fold_scores)
+    if (fold_count := int(is_defined.sum())) <= 1:
+        return np.zeros(SUBSAMPLE_COUNT)
+    residuals = np.where(is_defined, fold_scores - fold_scores[is_defined].mean(), 0)
+    if variance := residuals @ residuals / (fold_count - 1):
+        sampling_variance = fold_count * np.nan_to_num(sampling_deviations).var()
+        residuals *= math.sqrt(max(1 - sampling_variance / variance, 0))
+    # A variance from so few folds is itself uncertain: this is the deviation of Student's t.
+    residuals *= math.sqrt((fold_count - 1) / max(fold_count - 3, (fold_count - 1) / 3))
+    # Cosines of distinct frequencies are orthogonal, with mean 0 and mean square 1 / 2.
+    frequencies = np.arange(len(fold_scores)) % (SUBSAMPLE_COUNT - 1) + 1
+    basis = np.cos(
+        np.outer(np.arange(SUBSAMPLE_COUNT) + 0.5, frequencies) * np.pi / SUBSAMPLE_COUNT
+    )
+    return basis @ residuals * math.sqrt(2 / fold_count / (fold_count - 1))
+
+
+def draw_subsamples(row_count: int, groups: Array | None) -> Subsamples:
+    """Draw the same subsamples on every call, so that any two scores are paired."""
+    fraction = min(MAX_SUBSAMPLE_FRACTION, MAX_SUBSAMPLE_ROWS / row_count)
+    # Stored scores must stay comparable, and NumPy freezes only this generator's stream.
+    rng = np.random.RandomState(0)
+    unique_groups, codes = np.unique([] if groups is None else groups, return_inverse=True)
+    if (group_count := len(unique_groups)) >= MIN_GROUP_COUNT:
+        size = min(max(round(group_count * fraction), MIN_SUBSAMPLE_GROUPS), group_count // 2)
+        fraction = size / group_count
+        indices = [
+            np.flatnonzero((rng.permutation(group_count) < size)[codes])
+            for _ in range(SUBSAMPLE_COUNT)
+        ]
+    elif row_count > MAX_PERMUTED_ROWS:
+        indices = [
+            np.flatnonzero(rng.random_sample(row_count) < fraction) for _ in range(SUBSAMPLE_COUNT)
+        ]
+    else:
+        indices = [rng.permutation(row_count)[: row_count // 2] for _ in range(SUBSAMPLE_COUNT)]
+    return Subsamples(indices, math.sqrt(fraction / (1 - fraction)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +94,7 @@ class Evaluator:
     ----------
     metric : Metric
         With several targets, the score is the mean of their scores.
-    targets : tuple of TargetSchema
+    targets : tuple of LearningTask
         Layout of the outputs.
     y : ndarray of shape (rows, targets)
         Class indices, or values in the target's units. NaN marks a missing label.
@@ -45,7 +107,7 @@ class Evaluator:
     """
 
     metric: Metric
-    targets: tuple[TargetSchema, ...]
+    targets: tuple[LearningTask, ...]
     y: Array
     cv_plan: CVPlan
     sample_weight: Array | None = None
@@ -92,6 +154,16 @@ class Evaluator:
         predictions = oof[:, self.targets[target_index].output_columns]
         return self.metric.to_training_scale(predictions[self._scored_rows[target_index]])
 
+    def to_label_units(self, predictions: Array) -> Array:
+        """Convert stored `(rows, outputs)` predictions to the units of an exported file."""
+        parts = [t.to_label_units(predictions[:, t.output_columns]) for t in self.targets]
+        return np.column_stack(parts).astype(predictions.dtype, copy=False)
+
+    def from_label_units(self, predictions: Array) -> Array:
+        """Convert a file's `(rows, outputs)` predictions to the stored units."""
+        parts = [t.from_label_units(predictions[:, t.output_columns]) for t in self.targets]
+        return parts[0].reshape(predictions.shape) if len(parts) == 1 else np.column_stack(parts)
+
     def validate(self) -> None:
         """Raise `OofkitError` if the labels leave the score undefined for any predictions."""
         if missing_names := [name for name in self.metric.columns if name not in self.columns]:
@@ -113,7 +185,7 @@ class Evaluator:
             if not len(y_true):
                 cause = "no validation row has a label and a positive weight"
             elif needs_distinct_labels and y_true.min() == y_true.max():
-                label = schema.classes[y_true[0]] if schema.is_classification else y_true[0].item()
+                label = schema.format_label(y_true[0])
                 cause = f"all {len(y_true):,} validation rows have the one class or value {label!r}"
             else:
                 continue
@@ -199,13 +271,14 @@ class Evaluator:
         return sign * float(np.mean(scores)) if scores else np.nan
 
     def _make_scoring_target(self, target_index: int, rows: Array | slice) -> ScoringTarget:
-        y_true = np.ascontiguousarray(self.y[rows, target_index])
-        if self.targets[target_index].is_classification:
-            y_true = y_true.astype(np.intp)
+        task = self.targets[target_index]
+        y_true = task.cast_labels(np.ascontiguousarray(self.y[rows, target_index]))
         sample_weight = None if self.sample_weight is None else self.sample_weight[rows]
         columns = {name: values[rows] for name, values in self.columns.items()}
         y_true = self.metric.to_training_scale(y_true)
-        return ScoringTarget(self.metric, y_true, sample_weight, columns)
+        return ScoringTarget(
+            y_true, sample_weight, task.objective, columns=columns, metric=self.metric
+        )
 
     def _score_target(self, oof: Array, target_index: int) -> tuple[float, list[float], Array]:
         """Return one target's score, its fold scores and its subsamples' deviations."""
@@ -243,9 +316,7 @@ class Evaluator:
     def _is_biased_by_pooling(self, target_index: int) -> bool:
         plan = self.get_scored_plan(target_index)
         target = self.scoring_targets[target_index]
-        outputs = target.y_true.astype(float)
-        if (output_count := self.targets[target_index].output_count) > 1:
-            outputs = np.eye(output_count)[target.y_true]
+        outputs = squeeze_outputs(target.outputs).astype(float)
         if plan.is_time_ordered:
             return self.metric.is_variance_ratio or _ignores_level(target, outputs)
         if plan.fold_count == 1 or self.metric.rule_fitter or not _ignores_level(target, outputs):
@@ -271,31 +342,19 @@ class Evaluator:
             if not train_target.is_empty:
                 rule = train_target.fit_decision_rule(predictions[split.train_indices])
             else:
-                y_true = self._simulate_labels(validation_predictions, target_index)
+                # The first time fold has no earlier OOF rows.
+                labels = self.y[~self.oof_mask, target_index]
+                y_true = self.targets[target_index].simulate_labels(
+                    validation_predictions, labels[~np.isnan(labels)]
+                )
                 validation_target = target.take(split.validation_indices)
-                simulated_target = replace(validation_target, y_true=y_true, sample_weight=None)
+                simulated_target = replace(validation_target, y=y_true, sample_weight=None)
                 rule = simulated_target.fit_decision_rule(validation_predictions)
             fold_decisions.append(rule(validation_predictions))
         concatenated = np.concatenate(fold_decisions)
         decisions = np.empty_like(concatenated)
         decisions[np.concatenate([split.validation_indices for split in splits])] = concatenated
         return decisions
-
-    def _simulate_labels(self, predictions: Array, target_index: int) -> Array:
-        """Return surrogate labels for the first time fold, which has no earlier OOF rows.
-
-        Classes are drawn from the predicted probabilities. Ordinal levels follow the order of the
-        predictions, with the frequencies of the rows that are never validated.
-        """
-        if self.targets[target_index].is_classification:
-            uniform = np.random.default_rng(0).random(len(predictions))
-            if predictions.ndim == 1:
-                return (uniform < predictions).astype(np.intp)
-            return (predictions.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1)
-        levels = np.sort(self.y[~self.oof_mask & ~np.isnan(self.y[:, target_index]), target_index])
-        if not len(levels):
-            return predictions.round()
-        return levels[predictions.argsort().argsort() * len(levels) // len(predictions)]
 
     def _to_scored_indices(self, subsets: list[Array], target_index: int) -> list[Array]:
         """Convert indices of OOF rows to indices of a target's scored rows."""
@@ -324,12 +383,10 @@ class Evaluator:
 
     @cached_property
     def _perfect_score(self) -> float:
-        scores = []
-        for schema, target in zip(self.targets, self.scoring_targets, strict=True):
-            predictions = target.y_true.astype(float)
-            if schema.output_count > 1:
-                predictions = np.eye(schema.output_count)[target.y_true]
-            scores.append(target.score_in_sample(predictions))
+        scores = [
+            target.score_in_sample(squeeze_outputs(target.outputs).astype(float))
+            for target in self.scoring_targets
+        ]
         return float(np.mean(scores))
 
 

@@ -5,16 +5,18 @@ from typing import Self
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.evaluation.evaluator import Evaluator
-from oofkit.metrics import Array, DecisionRule, TargetSchema
+from oofkit.metrics import DecisionRule
 from oofkit.metrics.decision_rules import predict_labels
+from oofkit.tasks import LearningTask
 
 
 @dataclass(frozen=True)
 class PostProcessor:
     """Each target's fitted decision rule. It is picklable, and holds no labels or user code."""
 
-    targets: tuple[TargetSchema, ...]
+    targets: tuple[LearningTask, ...]
     rules: tuple[DecisionRule, ...]
     bounds: tuple[float, float]
 

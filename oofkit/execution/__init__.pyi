@@ -1,7 +1,8 @@
 from .backend import Backend as Backend
-from .config import ComputeConfig as ComputeConfig
 from .dask_backend import DaskBackend as DaskBackend
 from .local_backend import LocalBackend as LocalBackend
+from .local_backend import preload_workers as preload_workers
+from .resources import ComputeConfig as ComputeConfig
 from .resources import Resources as Resources
 from .scheduler import Scheduler as Scheduler
 from .task import Allocation as Allocation
@@ -9,4 +10,3 @@ from .task import Task as Task
 from .task import TaskFailedError as TaskFailedError
 from .task import TaskState as TaskState
 from .task import WorkerLostError as WorkerLostError
-from .worker_pool import preload_workers as preload_workers

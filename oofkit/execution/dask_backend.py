@@ -21,7 +21,16 @@ from oofkit.hashing import digest_source
 CONNECT_TIMEOUT_SECONDS = 20
 CAPACITY_REFRESH_SECONDS = 2
 UNLIMITED_BYTES = 2**60
-WORKER_PACKAGES = ("metrics", "evaluation", "features", "models", "execution", "training")
+WORKER_PACKAGES = (
+    "tasks",
+    "metrics",
+    "evaluation",
+    "features",
+    "models",
+    "forecasting",
+    "execution",
+    "training",
+)
 
 
 class DaskBackend(Backend):

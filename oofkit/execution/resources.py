@@ -1,4 +1,4 @@
-"""Cores, memory and GPUs: what a task requires and what this machine has."""
+"""Cores, memory and GPUs: what a task requires, what this machine has, and the user's choice."""
 
 import contextlib
 import os
@@ -9,10 +9,13 @@ from dataclasses import dataclass
 from itertools import takewhile
 from pathlib import Path
 
+from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.hashing import compute_digest
 
 CGROUP_DIRECTORY = Path("/sys/fs/cgroup")
 GPU_VARIABLE = "CUDA_VISIBLE_DEVICES"
+
+DEVICES = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
@@ -59,3 +62,28 @@ def list_gpu_ids() -> list[str]:
 def get_gpu_key() -> str:
     """Return a key that is equal in all processes whose default device is the same GPU."""
     return compute_digest(platform.node(), os.environ.get(GPU_VARIABLE, "0").partition(",")[0])
+
+
+@dataclass(frozen=True)
+class ComputeConfig:
+    """Where models are fitted.
+
+    Attributes
+    ----------
+    device : {"cpu", "cuda"}
+        With "cuda", models that support an NVIDIA GPU use it.
+    cluster : str or None
+        Address of a Dask scheduler, or None for processes on this machine.
+    """
+
+    device: str = "cpu"
+    cluster: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.device not in DEVICES:
+            raise make_unknown_name_error("device", self.device, DEVICES)
+        if self.device == "cuda" and not self.cluster and not list_gpu_ids():
+            raise OofkitError(
+                "No NVIDIA GPU is visible here. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+                "or omit --device cuda."
+            )

@@ -8,7 +8,6 @@ from .column_roles import find_text_columns as find_text_columns
 from .crosses import CategoryPairs as CategoryPairs
 from .crosses import Crosses as Crosses
 from .embeddings import TextEmbeddings as TextEmbeddings
-from .lags import LagFeatures as LagFeatures
 from .matrix import FeatureMatrix as FeatureMatrix
 from .pipeline import Features as Features
 from .preprocessing import NumericPreprocessor as NumericPreprocessor
@@ -21,6 +20,4 @@ from .steps import set_random_state as set_random_state
 from .target_encoding import TargetEncoding as TargetEncoding
 from .text import TextNgrams as TextNgrams
 from .text import TextScores as TextScores
-from .training_target import TrainingTarget as TrainingTarget
-from .training_target import simplify_target as simplify_target
 from .vectorizer import Vectorizer as Vectorizer

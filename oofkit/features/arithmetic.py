@@ -8,12 +8,10 @@ from typing import Self, override
 
 import numpy as np
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.features.base import MAX_ENCODED_ELEMENTS, Encoder, FoldData
 from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, FeatureMatrix
 from oofkit.features.selection import MAX_PROXY_ROWS, fit_proxy_model
-from oofkit.features.training_target import simplify_target
-from oofkit.metrics import Array
-from oofkit.sampling import subsample_rows
 
 type Columns = dict[str, Array]
 
@@ -109,7 +107,7 @@ class Arithmetic(Encoder):
         group_names = [name for name in columns if level_counts[name] >= MIN_CATEGORICAL_LEVELS]
         sampled_fold = FoldData(
             FeatureMatrix.from_columns(sample, len(rows), level_counts),
-            simplify_target(fold.target.take(rows)),
+            fold.target.take(rows).simplify(),
         )
         max_count = min(self.most, MAX_ENCODED_ELEMENTS // len(matrix))
 

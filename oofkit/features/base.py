@@ -1,14 +1,54 @@
-"""The interface of encoders, which add columns inside each fold."""
+"""The interfaces of encoders, of the vectorizer's column encoders and of its options."""
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
-from oofkit.features.columns import VectorizerOption
-from oofkit.features.matrix import FeatureMatrix
-from oofkit.features.training_target import TrainingTarget, simplify_target
+import pandas as pd
+
+from oofkit.arrays import Array
+from oofkit.features.matrix import FeatureMatrix, SparseMatrix
+from oofkit.tasks import TrainingTarget
 
 MAX_ENCODED_ELEMENTS = 120_000_000
+
+
+class Column(NamedTuple):
+    """A numeric column, or a sparse block. It holds category codes if `level_count` is not 0."""
+
+    name: str
+    values: Array | SparseMatrix
+    level_count: int = 0
+    group_codes: Array | None = None
+
+
+class ColumnEncoder(Protocol):
+    """Converts one input column to numeric columns."""
+
+    def fit_transform(self, series: pd.Series) -> list[Column]:
+        """Fit on `series` and return its numeric columns."""
+
+    def transform(self, series: pd.Series) -> list[Column]:
+        """Return the same columns as `fit_transform` did."""
+
+
+class VectorizerOption:
+    """Base class of the feature steps that change how columns are vectorized.
+
+    A subclass is a frozen dataclass. It uses no labels, so it runs once for all folds.
+    """
+
+    def is_categorical(self, series: pd.Series) -> bool:
+        """Return whether a numeric column is to be encoded as a category."""
+        return False
+
+    def create_text_encoder(self, name: str) -> ColumnEncoder | None:
+        """Return a further encoder for the text column `name`, if the option adds one."""
+        return None
+
+    def digest_inputs(self) -> list[str]:
+        """Return digests of the local files that the option reads, for cache keys."""
+        return []
 
 
 @dataclass(frozen=True)
@@ -35,7 +75,7 @@ class FoldData:
     @cached_property
     def simplified_target(self) -> TrainingTarget:
         """The target with rare classes merged or outlying values clipped."""
-        return simplify_target(self.target)
+        return self.target.simplify()
 
 
 class FittedEncoder(Protocol):

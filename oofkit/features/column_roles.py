@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, override
 import numpy as np
 import pandas as pd
 
-from oofkit.features.columns import VectorizerOption
-from oofkit.metrics import Array, TaskType
-from oofkit.sampling import subsample_rows
+from oofkit.arrays import Array, subsample_rows
+from oofkit.features.base import VectorizerOption
 
 if TYPE_CHECKING:
     from oofkit.competition import Competition
@@ -120,9 +119,7 @@ def find_id_columns(competition: Competition) -> list[str]:
     rows = subsample_rows(len(table), MAX_INSPECTED_ELEMENTS // max(table.shape[1], 1))
     y = competition.evaluator.y[rows, 0]
     is_labeled = ~np.isnan(y)
-    y = y[is_labeled]
-    if competition.evaluator.targets[0].task_type is TaskType.MULTICLASS:
-        y = y == np.bincount(y.astype(np.intp)).argmax()
+    y = competition.evaluator.targets[0].to_numbers(y[is_labeled])
     ranks = pd.Series(y).rank().to_numpy()
     return [
         name

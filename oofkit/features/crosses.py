@@ -8,18 +8,18 @@ from typing import override
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.features.base import Encoder, FoldData
-from oofkit.features.discretization import Discretizer, combine_codes
 from oofkit.features.matrix import FeatureMatrix
 from oofkit.features.selection import MAX_NATIVE_LEVELS, fit_proxy_model
 from oofkit.features.target_encoding import (
+    Discretizer,
     FittedTargetEncoding,
     GroupingKey,
+    combine_codes,
     encode_keys,
     generate_category_keys,
 )
-from oofkit.metrics import Array
-from oofkit.sampling import subsample_rows
 
 type Cross = tuple[str, ...]
 """The sorted names of the keys that are crossed."""

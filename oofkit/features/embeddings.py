@@ -13,11 +13,11 @@ import joblib
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError, wrap_user_errors
-from oofkit.features.columns import Column, VectorizerOption
+from oofkit.features.base import Column, VectorizerOption
 from oofkit.file_io import write_atomically
 from oofkit.hashing import compute_digest, digest_file
-from oofkit.metrics import Array
 
 REQUIRED_MODULES = ("onnxruntime", "tokenizers", "huggingface_hub")
 TOKENIZER_FILENAME = "tokenizer.json"

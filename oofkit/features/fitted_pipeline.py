@@ -7,13 +7,14 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.competition import find_unvalidated_terms
 from oofkit.evaluation import Evaluator
-from oofkit.features.function_step import FunctionStep
 from oofkit.features.matrix import FeatureMatrix
 from oofkit.features.original_data import OriginalTargetMeans
 from oofkit.features.pipeline import Features
 from oofkit.features.steps import (
+    FunctionStep,
     StepTable,
     TransformerStep,
     append_columns,
@@ -24,7 +25,6 @@ from oofkit.features.steps import (
     take_rows,
 )
 from oofkit.features.vectorizer import Vectorizer, VectorizerConfig
-from oofkit.metrics import Array
 
 type SharedTable = StepTable | FeatureMatrix
 """The output of the shared stage: a matrix, unless a fold step or the model needs the table."""

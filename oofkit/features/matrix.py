@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 import scipy
 
-from oofkit.metrics import Array
+from oofkit.arrays import Array
 
 type SparseMatrix = scipy.sparse.csr_array
 """An alias is evaluated lazily, so a dense table never waits for `scipy.sparse` to load."""

@@ -7,10 +7,10 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS
 from oofkit.features.target_encoding import MAX_ENCODED_COLUMNS
-from oofkit.features.training_target import MAX_ENCODED_CLASSES
-from oofkit.metrics import Array, TargetSchema, TaskType
+from oofkit.tasks import LearningTask
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class OriginalTargetMeans:
     means_by_column: dict[Hashable, pd.DataFrame]
 
     @classmethod
-    def fit(cls, table: pd.DataFrame, original_y: Array, targets: tuple[TargetSchema, ...]) -> Self:
+    def fit(cls, table: pd.DataFrame, original_y: Array, targets: tuple[LearningTask, ...]) -> Self:
         """Fit on `table`, whose last rows are the original ones.
 
         Parameters
@@ -32,14 +32,15 @@ class OriginalTargetMeans:
             The competition's rows, followed by the original rows.
         original_y : ndarray of shape (original_rows, targets)
             Class indices, or values on the training scale. NaN marks a missing label.
-        targets : tuple of TargetSchema
+        targets : tuple of LearningTask
             The schema of each column of `original_y`.
 
         Returns
         -------
         OriginalTargetMeans
         """
-        outputs = _expand_outputs(original_y, targets)
+        indicators = (t.encode_indicators(y) for t, y in zip(targets, original_y.T, strict=True))
+        outputs = pd.concat(map(pd.DataFrame, indicators), axis=1)
         competition_count = len(table) - len(original_y)
         means_by_column: dict[Hashable, pd.DataFrame] = {}
         for name, series in table.items():
@@ -63,14 +64,3 @@ class OriginalTargetMeans:
             for name, means in self.means_by_column.items()
         ]
         return pd.concat([table[[]], *frames], axis=1)
-
-
-def _expand_outputs(original_y: Array, targets: tuple[TargetSchema, ...]) -> pd.DataFrame:
-    outputs = {}
-    for target, y in zip(targets, original_y.T, strict=True):
-        if target.task_type is TaskType.MULTICLASS:
-            for index, label in enumerate(target.classes[:MAX_ENCODED_CLASSES]):
-                outputs[f"{target.name} {label}"] = np.where(np.isnan(y), np.nan, y == index)
-        else:
-            outputs[target.name] = y
-    return pd.DataFrame(outputs)

@@ -6,8 +6,7 @@ from itertools import takewhile
 from typing import Any, Literal, Self, get_args
 
 from oofkit.errors import OofkitError
-from oofkit.features.base import Encoder
-from oofkit.features.columns import VectorizerOption
+from oofkit.features.base import Encoder, VectorizerOption
 from oofkit.features.steps import clone_estimator, is_transformer
 
 type OriginalMode = Literal["rows", "columns", "none"]

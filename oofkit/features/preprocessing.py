@@ -4,9 +4,8 @@ from typing import Literal, Self
 
 import numpy as np
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.features.matrix import FeatureMatrix
-from oofkit.metrics import Array
-from oofkit.sampling import subsample_rows
 
 type Scale = Literal["none", "standard", "robust"]
 

@@ -1,19 +1,25 @@
 """Cheap guides for feature selection: a small LightGBM model, and correlations."""
 
+import math
 from typing import Any
 
 import numpy as np
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.features.matrix import FeatureMatrix
-from oofkit.features.training_target import TrainingTarget, simplify_target
-from oofkit.metrics import Array
 from oofkit.native_libraries import import_booster
-from oofkit.sampling import subsample_rows
+from oofkit.tasks import Logistic, Softmax, TrainingTarget, ValueObjective
 
 MAX_PROXY_ROWS = 25_000
 MAX_CORRELATION_ELEMENTS = 20_000_000
 SMALL_TABLE_ROWS = 5000
 MAX_NATIVE_LEVELS = 64
+PROXY_OBJECTIVES = {
+    ValueObjective: ("l2", 50),
+    Logistic: ("binary", 50),
+    Softmax: ("multiclass", 30),
+}
+"""LightGBM's loss and the rounds. Each round of several classes grows a tree for each."""
 
 
 def fit_proxy_model(
@@ -30,7 +36,7 @@ def fit_proxy_model(
     matrix : FeatureMatrix
         Features, whose leading rows correspond to `target`.
     target : TrainingTarget
-        Labels, usually from `simplify_target`.
+        Labels, usually simplified.
     row_indices : ndarray of int
         Rows to fit on. At most `MAX_PROXY_ROWS` of them are used.
     rounds : int, optional
@@ -44,10 +50,10 @@ def fit_proxy_model(
     """
     lightgbm = import_booster("lightgbm")
     row_indices = row_indices[subsample_rows(len(row_indices), MAX_PROXY_ROWS)]
-    objective = "binary" if target.is_classification else "l2"
+    objective, default_rounds = target.objective.select(PROXY_OBJECTIVES, "Feature selection")
     defaults = {
-        "objective": "multiclass" if target.is_multiclass else objective,
-        "num_class": target.class_count if target.is_multiclass else 1,
+        "objective": objective,
+        "num_class": math.prod(target.objective.output_shape),
         "learning_rate": 0.15,
         "num_leaves": 8 if len(row_indices) < SMALL_TABLE_ROWS else 24,
         "max_bin": 63,
@@ -67,7 +73,6 @@ def fit_proxy_model(
         weight=None if target.sample_weight is None else target.sample_weight[row_indices],
         categorical_feature=native_indices,
     )
-    default_rounds = 30 if target.is_multiclass else 50
     return lightgbm.train(defaults | params, dataset, rounds or default_rounds)
 
 
@@ -81,7 +86,7 @@ def select_correlated_columns(
     max_rows = max(MAX_CORRELATION_ELEMENTS // len(matrix.names), 1)
     rows = subsample_rows(len(matrix), max_rows)
     sample = target.take(rows)
-    outputs = (sample if sample.y.ndim > 1 else simplify_target(sample)).outputs
+    outputs = (sample if sample.y.ndim > 1 else sample.simplify()).outputs
     strengths = np.square(_standardize(matrix.values[rows]).T @ _standardize(outputs)).sum(axis=1)
     strengths[matrix.categorical_indices] = np.inf
     return np.sort(np.argsort(-strengths, kind="stable")[:max_columns])

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from oofkit.metrics.base import EPSILON, Array, Metric, ScoreFunction, apply_weights
+from oofkit.arrays import EPSILON, Array
+from oofkit.metrics.base import Metric, ScoreFunction, apply_weights, register_metric
 from oofkit.metrics.probability import compute_log_loss_derivatives, compute_logit_derivatives
-from oofkit.metrics.registry import register_metric
 
 LOGIT_SMOOTHING = 0.2  # A fraction of the mean of p(1 - p).
 HISTOGRAM_BIN_COUNT = 256

@@ -1,23 +1,22 @@
-"""The description of a metric, and a metric bound to one target's labels."""
+"""The description of a metric, the registry, and a metric bound to one target's labels."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
-type Array = NDArray[Any]
+from oofkit.arrays import EPSILON, Array
+from oofkit.errors import OofkitError, make_unknown_name_error
+from oofkit.tasks import Labels, LearningTask, Objective, PredictionType, SquaredError
+
 type ScoreFunction = Callable[[Array, Array, Array | None], float]
 """Maps `(y_true, decisions, sample_weight)` to a score."""
 type DecisionRule = Callable[[Array], Array]
 """Maps predictions to decisions: values, labels, ordinal levels or top-k labels. Picklable."""
 type DerivativeFunction = Callable[[Array, Array, Array | None], tuple[Array, Array]]
 """Maps `(y_true, predictions, sample_weight)` to a loss's elementwise gradient and Hessian."""
-type PredictionType = Literal["value", "probability", "label", "level", "ranking"]
-type Loss = Literal["squared", "absolute", "relative", "squared_relative"]
 
-EPSILON = float(np.finfo(np.float64).eps)
 # Limits the weight of a target near zero under a relative error, as a fraction of the median.
 MIN_RELATIVE_MAGNITUDE = 0.01
 
@@ -40,10 +39,10 @@ class Metric:
         Other names, including Kaggle's.
     is_logarithmic : bool
         The training scale is `log(1 + value)`.
-    loss : {"squared", "absolute", "relative", "squared_relative"}
-        The loss that regression models minimize. A relative one is a weighted one.
-    quantile : float
-        The quantile that minimizes an absolute loss.
+    objective : Objective
+        The loss that models minimize for values.
+    relative_power : int
+        Each row's training weight is divided by its label's magnitude to this power.
     is_class_balanced : bool
         Each class has the same total weight in the training loss.
     is_binary_only : bool
@@ -82,8 +81,8 @@ class Metric:
     prediction_type: PredictionType
     aliases: tuple[str, ...] = ()
     is_logarithmic: bool = False
-    loss: Loss = "squared"
-    quantile: float = 0.5
+    objective: Objective = field(default_factory=SquaredError)
+    relative_power: int = 0
     is_class_balanced: bool = False
     is_binary_only: bool = False
     rule_fitter: Callable[[ScoringTarget, Array], DecisionRule] | None = None
@@ -99,20 +98,9 @@ class Metric:
     regression_variant: str = ""
     columns: tuple[str, ...] = ()
 
-    @property
-    def uses_absolute_error(self) -> bool:
-        """Whether regression models minimize absolute rather than squared error."""
-        return self.loss in ("absolute", "relative")
-
-    @property
-    def asymmetry(self) -> float:
-        """The slope that, added to the absolute error, gives twice the pinball loss."""
-        return 1 - 2 * self.quantile
-
-    @property
-    def uses_relative_error(self) -> bool:
-        """Whether the training weights depend on the target's magnitude."""
-        return self.loss in ("relative", "squared_relative")
+    def create_task(self, name: str, classes: Sequence[str] = ()) -> LearningTask:
+        """Return the task of a target that this metric scores."""
+        return LearningTask.create(name, self.prediction_type, classes, self.objective)
 
     def to_training_scale(self, values: Array) -> Array:
         """Convert `values` from the target's units to the training scale."""
@@ -123,51 +111,25 @@ class Metric:
         return np.expm1(np.maximum(values, 0)) if self.is_logarithmic else values
 
 
-@dataclass(frozen=True)
-class ScoringTarget:
-    """A metric bound to one target's labels.
-
-    Attributes
-    ----------
-    metric : Metric
-        The metric that scores this target.
-    y_true : ndarray of shape (rows,)
-        Class indices, or values on the training scale.
-    sample_weight : ndarray of shape (rows,), optional
-        Row weights.
-    columns : dict of str to ndarray of shape (rows,)
-        The values of `metric.columns`.
-    """
+@dataclass(frozen=True, kw_only=True)
+class ScoringTarget(Labels):
+    """One target's labels, with the `metric` that scores them."""
 
     metric: Metric
-    y_true: Array
-    sample_weight: Array | None = None
-    columns: dict[str, Array] = field(default_factory=dict)
 
     @property
-    def is_classification(self) -> bool:
-        """Whether `y_true` holds class indices."""
-        return self.metric.prediction_type not in ("value", "level")
-
-    @property
-    def is_empty(self) -> bool:
-        """Whether no row has a positive weight."""
-        return not (len(self.y_true) if self.sample_weight is None else self.sample_weight.any())
-
-    def take(self, indices: Array | slice) -> Self:
-        """Return the target restricted to the rows at `indices`."""
-        sample_weight = None if self.sample_weight is None else self.sample_weight[indices]
-        columns = {name: values[indices] for name, values in self.columns.items()}
-        return type(self)(self.metric, self.y_true[indices], sample_weight, columns)
+    def y_true(self) -> Array:
+        """The labels, under the name that score functions use."""
+        return self.y
 
     def compute_training_weights(self) -> Array:
         """Return row weights with mean 1, under which the training loss matches the metric."""
         weights = np.ones(len(self.y_true)) if self.sample_weight is None else self.sample_weight
-        if self.metric.uses_relative_error and self.y_true.any():
+        if self.metric.relative_power and self.y_true.any():
             magnitudes = np.abs(self.y_true)
             min_magnitude = MIN_RELATIVE_MAGNITUDE * np.median(magnitudes[magnitudes > 0])
             weights = weights / np.maximum(magnitudes, min_magnitude)
-            if self.metric.loss == "squared_relative":
+            if self.metric.relative_power > 1:
                 weights = weights * (magnitudes > 0) / np.maximum(magnitudes, min_magnitude)
         if self.metric.is_class_balanced:
             weights = balance_weights(self.y_true.astype(np.intp), weights)
@@ -207,13 +169,6 @@ class ScoringTarget:
         return -self.score(decisions) if self.metric.greater_is_better else self.score(decisions)
 
 
-def compute_mean(values: Array, weights: Array | None) -> float:
-    """Return the weighted mean, accumulated in double precision."""
-    if weights is None:
-        return float(values.mean(dtype=np.float64))
-    return float((values * weights).sum(dtype=np.float64) / weights.sum(dtype=np.float64))
-
-
 def balance_weights(y_true: Array, sample_weight: Array | None) -> Array:
     """Return row weights that sum to 1 within each class."""
     class_weights = 1 / np.maximum(np.bincount(y_true, sample_weight), EPSILON)
@@ -225,3 +180,61 @@ def apply_weights(gradient: Array, hessian: Array, weights: Array | None) -> tup
     if weights is None:
         return gradient, hessian
     return (gradient.T * weights).T, (hessian.T * weights).T
+
+
+@dataclass(frozen=True)
+class _MetricFamily:
+    pattern: re.Pattern[str]
+    create_metric: Callable[[float], Metric]
+    example_name: str
+
+
+METRICS: dict[str, Metric] = {}
+_FAMILIES: list[_MetricFamily] = []
+
+
+def register_metric(metric: Metric) -> Metric:
+    """Add `metric` to the registry and return it."""
+    if metric.name in METRICS:
+        raise OofkitError(f"A metric named {metric.name!r} exists already. Choose another name.")
+    METRICS[metric.name] = metric
+    return metric
+
+
+def register_metric_family(
+    prefix_pattern: str, create_metric: Callable[[float], Metric], example: float
+) -> None:
+    """Resolve names such as `PREFIX@3` with `create_metric(3)`, and register one `example`."""
+    pattern = re.compile(rf"(?:{prefix_pattern})[ _@]*(\d*\.?\d+)(?:[ _-]?score)?", re.IGNORECASE)
+    example_name = register_metric(create_metric(example)).name
+    _FAMILIES.append(_MetricFamily(pattern, create_metric, example_name))
+
+
+def find_metric(name: str | Metric) -> Metric:
+    """Return the metric whose name or alias equals `name`, ignoring case and punctuation."""
+    if isinstance(name, Metric):
+        return name
+    if not isinstance(name, str):
+        raise OofkitError(
+            f"metric must be a name or the result of custom_metric(); got {type(name).__name__}."
+        )
+    # Punctuation is significant in a parameter, so only the families match those names.
+    for metric in METRICS.values():
+        names = map(_normalize_name, (metric.name, *metric.aliases))
+        if metric.name == name or ("@" not in metric.name and _normalize_name(name) in names):
+            return metric
+    for family in _FAMILIES:
+        if match := family.pattern.fullmatch(name.strip()):
+            metric = family.create_metric(float(match[1]))
+            return METRICS.setdefault(metric.name, metric)
+    raise make_unknown_name_error("metric", name, list_metric_names())
+
+
+def list_metric_names() -> list[str]:
+    """Return the registered names, with one example of each family."""
+    example_names = {family.example_name for family in _FAMILIES}
+    return [name for name in METRICS if "@" not in name or name in example_names]
+
+
+def _normalize_name(name: str) -> str:
+    return re.sub(r"[^a-z0-9]", "", name.lower().replace("²", "2"))

@@ -4,11 +4,11 @@ from functools import partial
 
 import numpy as np
 
+from oofkit.arrays import Array, compute_mean
 from oofkit.errors import OofkitError
 from oofkit.metrics import decision_rules
-from oofkit.metrics.base import Array, Metric, compute_mean
+from oofkit.metrics.base import Metric, register_metric, register_metric_family
 from oofkit.metrics.probability import compute_log_loss_derivatives, compute_logit_derivatives
-from oofkit.metrics.registry import register_metric, register_metric_family
 from oofkit.metrics.regression import compute_squared_derivatives
 
 

@@ -7,8 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error, wrap_user_errors
-from oofkit.metrics.base import Array, Metric
+from oofkit.metrics.base import Metric
 from oofkit.metrics.decision_rules import fit_label_rule, fit_ordinal_rule
 
 _RULE_FITTERS = {

@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from oofkit.metrics.base import Array, DecisionRule, ScoringTarget
-from oofkit.sampling import subsample_rows
+from oofkit.arrays import Array, subsample_rows, to_class_columns
+from oofkit.metrics.base import DecisionRule, ScoringTarget
 
 CUT_POINT_GRID_SIZE = 128
 MAX_CLASS_WEIGHT_ROWS = 100_000
@@ -38,9 +38,7 @@ class TopKRule:
 
     def __call__(self, probabilities: Array) -> Array:
         """Return `(rows, k)` class indices, most probable first."""
-        if probabilities.ndim == 1:
-            probabilities = np.column_stack([1 - probabilities, probabilities])
-        return np.argsort(-probabilities, axis=1, kind="stable")[:, : self.k]
+        return np.argsort(-to_class_columns(probabilities), axis=1, kind="stable")[:, : self.k]
 
 
 @dataclass(frozen=True)
@@ -138,4 +136,4 @@ def _aggregate_rows(
     total_weights = np.bincount(codes, target.sample_weight)
     codes = np.flatnonzero(total_weights)
     y_true = levels[codes % len(levels)]
-    return replace(target, y_true=y_true, sample_weight=total_weights[codes]), codes // len(levels)
+    return replace(target, y=y_true, sample_weight=total_weights[codes]), codes // len(levels)

@@ -4,56 +4,17 @@ from functools import partial
 
 import numpy as np
 
+from oofkit.arrays import Array, compute_mean, encode_one_hot, from_logits, log_loss
 from oofkit.metrics.base import (
-    EPSILON,
-    Array,
     DerivativeFunction,
     Metric,
     apply_weights,
     balance_weights,
-    compute_mean,
+    register_metric,
 )
-from oofkit.metrics.registry import register_metric
 
-MAX_LOGIT = 80
 GRADIENT_EPSILON = 1e-4
 HESSIAN_SMOOTHING = 0.02  # A fraction of the mean of p(1 - p).
-
-
-def from_logits(logits: Array) -> Array:
-    """Return the sigmoid of `(rows,)` logits, or the softmax of `(rows, classes)` logits."""
-    if logits.ndim == 1:
-        return 1 / (1 + np.exp(-np.clip(logits, -MAX_LOGIT, MAX_LOGIT)))
-    if logits.min(initial=0) < -MAX_LOGIT or logits.max(initial=0) > MAX_LOGIT:
-        # A row maximum is slow on short rows, so it is subtracted only if `exp` could overflow.
-        logits = np.maximum(logits - logits.max(axis=1, keepdims=True), -MAX_LOGIT)
-    return normalize_rows(np.exp(logits))
-
-
-def normalize_rows(values: Array) -> Array:
-    """Scale each row of `values` to sum to 1."""
-    # On short rows a matrix product is several times faster than `sum`.
-    return values / (values @ np.ones(values.shape[1], values.dtype))[:, None]
-
-
-def encode_one_hot(y_true: Array, probabilities: Array) -> Array:
-    """Return `y_true` with the shape and dtype of `probabilities`."""
-    if probabilities.ndim == 1:
-        return y_true.astype(probabilities.dtype)
-    return np.eye(probabilities.shape[1], dtype=probabilities.dtype).take(y_true, axis=0)
-
-
-def log_loss(y_true: Array, probabilities: Array, sample_weight: Array | None) -> float:
-    """Return the mean negative log-likelihood. Multiclass rows are normalized first."""
-    if probabilities.ndim == 1:
-        likelihoods = np.abs(np.clip(probabilities, 0, 1) - (y_true == 0))
-    else:
-        clipped = np.maximum(probabilities, 0)
-        class_count = clipped.shape[1]
-        totals = np.maximum(clipped @ np.ones(class_count, clipped.dtype), EPSILON)
-        likelihoods = clipped.take(np.arange(len(y_true)) * class_count + y_true) / totals
-    np.maximum(likelihoods, EPSILON, out=likelihoods)
-    return -compute_mean(np.log(likelihoods, out=likelihoods), sample_weight)
 
 
 def balanced_log_loss(y_true: Array, probabilities: Array, sample_weight: Array | None) -> float:

@@ -1,13 +1,13 @@
-"""Regression metrics and their derivatives."""
+"""Regression and correlation metrics, and their derivatives. A constant's correlation is 0."""
 
 from functools import partial
 
 import numpy as np
 
+from oofkit.arrays import EPSILON, Array, compute_mean, subsample_rows
 from oofkit.errors import OofkitError
-from oofkit.metrics.base import EPSILON, Array, Metric, apply_weights, compute_mean
-from oofkit.metrics.registry import register_metric, register_metric_family
-from oofkit.sampling import subsample_rows
+from oofkit.metrics.base import Metric, apply_weights, register_metric, register_metric_family
+from oofkit.tasks import AbsoluteError, Quantile, SquaredError
 
 BANDWIDTH_SAMPLE_ROWS = 2000
 # The bandwidth's lower bound, as a fraction of the mean absolute error.
@@ -133,9 +133,11 @@ _make_squared_metric = partial(
     _make_error_metric, derivatives=compute_squared_derivatives, is_quadratic=True
 )
 _make_absolute_metric = partial(
-    _make_error_metric, loss="absolute", derivatives=_compute_absolute_derivatives
+    _make_error_metric, objective=AbsoluteError(), derivatives=_compute_absolute_derivatives
 )
-_make_relative_metric = partial(_make_error_metric, loss="relative", needs_calibration=True)
+_make_relative_metric = partial(
+    _make_error_metric, objective=AbsoluteError(), relative_power=1, needs_calibration=True
+)
 
 for _metric in (
     _make_squared_metric(
@@ -193,7 +195,8 @@ for _metric in (
     _make_relative_metric(
         name="rmspe",
         function=root_mean_squared_percentage_error,
-        loss="squared_relative",
+        objective=SquaredError(),
+        relative_power=2,
         derivatives=_compute_rmspe_derivatives,
         aliases=("Root Mean Square Percentage Error", "Root Mean Squared Percentage Error"),
     ),
@@ -210,9 +213,69 @@ def _create_pinball_metric(quantile: float) -> Metric:
         name=f"pinball@{quantile:g}",
         function=partial(mean_pinball_loss, quantile=quantile),
         derivatives=partial(_compute_pinball_derivatives, quantile=quantile),
-        quantile=quantile,
+        objective=AbsoluteError() if quantile == AbsoluteError.quantile else Quantile(quantile),
         needs_calibration=True,
     )
 
 
 register_metric_family("(?:pinball|quantile)(?:[ _]loss)?", _create_pinball_metric, example=0.9)
+
+
+def pearson_correlation(y_true: Array, y_pred: Array, sample_weight: Array | None) -> float:
+    """Return the linear correlation, or NaN if `y_true` is constant."""
+    if np.ptp(y_true) == 0:
+        return np.nan
+    if np.ptp(y_pred) == 0:
+        return 0.0
+    compute_covariance = partial(_compute_covariance, weights=sample_weight)
+    variance_product = compute_covariance(y_true, y_true) * compute_covariance(y_pred, y_pred)
+    return float(compute_covariance(y_true, y_pred) / np.sqrt(variance_product))
+
+
+def spearman_correlation(y_true: Array, y_pred: Array, sample_weight: Array | None) -> float:
+    """Return the linear correlation of the midranks."""
+    true_ranks = _compute_midranks(y_true, sample_weight)
+    return pearson_correlation(true_ranks, _compute_midranks(y_pred, sample_weight), sample_weight)
+
+
+def normalized_gini(y_true: Array, y_pred: Array, sample_weight: Array | None) -> float:
+    """Return the Gini coefficient of the order of `y_pred`, relative to the perfect order."""
+    if np.ptp(y_true) == 0:
+        return np.nan
+    gini, perfect_gini = (
+        _compute_covariance(y_true, _compute_midranks(values, sample_weight), sample_weight)
+        for values in (y_pred, y_true)
+    )
+    return float(np.divide(gini, perfect_gini))
+
+
+def _compute_covariance(left: Array, right: Array, weights: Array | None) -> float:
+    products = (left - compute_mean(left, weights)) * (right - compute_mean(right, weights))
+    return compute_mean(products, weights)
+
+
+def _compute_midranks(values: Array, weights: Array | None) -> Array:
+    codes = np.unique_inverse(values).inverse_indices
+    totals = np.bincount(codes, weights)
+    return (np.cumsum(totals) - totals / 2)[codes]
+
+
+_make_correlation_metric = partial(
+    Metric, greater_is_better=True, prediction_type="value", derivatives=compute_squared_derivatives
+)
+
+for _metric in (
+    _make_correlation_metric(
+        name="pearson",
+        function=pearson_correlation,
+        aliases=("PearsonR", "Pearson Correlation", "Pearson Correlation Coefficient"),
+    ),
+    _make_correlation_metric(
+        name="spearman",
+        function=spearman_correlation,
+        is_rank_based=True,
+        aliases=("SpearmanR", "Spearman Correlation", "MCSpearmanR", "Mean Columnwise SpearmanR"),
+    ),
+    _make_correlation_metric(name="regression_gini", function=normalized_gini, is_rank_based=True),
+):
+    register_metric(_metric)

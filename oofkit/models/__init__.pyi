@@ -1,11 +1,11 @@
 from .base import FitOptions as FitOptions
 from .base import Model as Model
 from .base import ResourceProfile as ResourceProfile
+from .base import SearchSpace as SearchSpace
 from .candidate import Candidate as Candidate
 from .candidate import fingerprint_features as fingerprint_features
 from .catalog import describe_models as describe_models
 from .fold_pipeline import FoldPipeline as FoldPipeline
-from .search_space import SearchSpace as SearchSpace
 from .zoo import MODELS as MODELS
 from .zoo import find_model as find_model
 from .zoo import register_model as register_model

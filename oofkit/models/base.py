@@ -1,25 +1,61 @@
-"""The interface of a level-1 model."""
+"""The interface of a level-1 model, its search space, and the registry."""
 
 import math
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from oofkit.errors import make_unknown_name_error
-from oofkit.features import FeatureMatrix, Features, TrainingTarget
-from oofkit.metrics import Array
+from oofkit.arrays import Array
+from oofkit.errors import OofkitError, make_unknown_name_error
+from oofkit.features import FeatureMatrix, Features
 from oofkit.models.catalog import explain_missing_library
-from oofkit.models.search_space import SearchSpace, build_distributions
+from oofkit.tasks import Logistic, Objective, Quantile, Softmax, SquaredError, TrainingTarget
 
 if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
+
+
+MIN_LOG_SCALE_RATIO = 5
+
+type SearchSpace = Mapping[str, tuple[float, float] | list[Any] | BaseDistribution]
+"""For each parameter: a `(low, high)` range, a list of choices, or an Optuna distribution."""
 
 PILOT_TIME_FRACTION = 0.4
 """The fit on all rows has a quarter more rows than its pilot, and about a fifth more steps."""
 SEED_MODULUS = 2**31 - 1
 """The boosters store seeds as signed 32-bit integers."""
+
+
+def build_distributions(space: SearchSpace) -> dict[str, BaseDistribution]:
+    """Convert a search space to Optuna distributions.
+
+    A range of two integers gives integers. A positive range whose bounds differ by more than a
+    factor of five is sampled on a log scale.
+    """
+    return {name: _build_distribution(name, values) for name, values in space.items()}
+
+
+def _build_distribution(name: str, values: Any) -> BaseDistribution:
+    from optuna import distributions
+
+    match values:
+        case distributions.BaseDistribution():
+            return values
+        case list() if values:
+            return distributions.CategoricalDistribution(values)
+        case (Real(), Real()) if values[0] < values[1]:
+            low, high = values
+            is_logarithmic = 0 < MIN_LOG_SCALE_RATIO * low < high
+            if isinstance(low, Integral) and isinstance(high, Integral):
+                return distributions.IntDistribution(int(low), int(high), log=is_logarithmic)
+            return distributions.FloatDistribution(low, high, log=is_logarithmic)
+    raise OofkitError(
+        f"space[{name!r}] must be a (low, high) tuple with low < high, a list of choices or an "
+        f"Optuna distribution; got {values!r:.60}."
+    )
 
 
 @dataclass(frozen=True)
@@ -92,8 +128,14 @@ class Model:
         One fit takes `y` of shape `(rows, targets)`, all regression or all binary.
     allows_target_offset
         A constant can be subtracted from the target, and added to the predictions.
-    fits_quantiles
-        The model minimizes the pinball loss. Otherwise its predictions are shifted to the quantile.
+    objectives
+        The objectives that the model supports, each with what the model needs to fit it.
+    shifted_objectives
+        Those that it only approximates. Its predictions are shifted by the best constant.
+    is_adaptable
+        A task may wrap it, as a forecast does to give it lags.
+    objective
+        The objective of the last fit.
     loads_weights
         The saved model reads pretrained weights from a download cache.
     is_truncated
@@ -110,7 +152,12 @@ class Model:
     accepts_sparse: bool = False
     accepts_multiple_targets: ClassVar[bool] = False
     allows_target_offset: ClassVar[bool] = True
-    fits_quantiles: ClassVar[bool] = True
+    objectives: ClassVar[Mapping[type[Objective], Any]] = dict.fromkeys(
+        (SquaredError, Quantile, Logistic, Softmax)
+    )
+    shifted_objectives: ClassVar[tuple[type[Objective], ...]] = ()
+    is_adaptable: ClassVar[bool] = True
+    objective: Objective
     loads_weights: ClassVar[bool] = False
 
     def __init__(self, params: Mapping[str, Any], options: FitOptions) -> None:
@@ -122,6 +169,11 @@ class Model:
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         """Fit on `X`, using `target.sample_weight` where it is set."""
         raise NotImplementedError
+
+    def select_objective(self, target: TrainingTarget) -> Any:
+        """Store the objective of `target`, and return its entry of `objectives` or refuse it."""
+        self.objective = target.objective
+        return target.objective.select(self.objectives, self.name)
 
     def predict(self, X: FeatureMatrix) -> Array:
         """Predict the rows of `X`.
@@ -181,3 +233,23 @@ class Model:
     def get_unavailable_reason(cls) -> str:
         """Return why the model cannot run in this environment, or an empty string."""
         return explain_missing_library(cls.library, cls.extra)
+
+
+MODELS: dict[str, type[Model]] = {}
+
+
+def register_model[M: type[Model]](model: M) -> M:
+    """Register a `Model` subclass under its `name`, and return it. Use as a class decorator."""
+    if model.name in MODELS:
+        raise OofkitError(f"A model named {model.name!r} exists already. Choose another name.")
+    MODELS[model.name] = model
+    return model
+
+
+def find_model(name: str) -> type[Model]:
+    """Return the model class registered as `name`, or raise if it is unknown or not installed."""
+    if name not in MODELS:
+        raise make_unknown_name_error("model", name, MODELS)
+    if reason := MODELS[name].get_unavailable_reason():
+        raise OofkitError(f"Cannot train {name}: {reason}.")
+    return MODELS[name]

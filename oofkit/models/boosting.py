@@ -10,12 +10,12 @@ from typing import Any, ClassVar, override
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.metrics.probability import from_logits
+from oofkit.features import FeatureMatrix
 from oofkit.models.base import SEED_MODULUS, FitOptions, Model, ResourceProfile
-from oofkit.models.weighting import apply_class_weight
+from oofkit.models.sklearn_adapter import apply_class_weight
+from oofkit.tasks import Logistic, Softmax, TrainingTarget
 
 LARGE_TABLE_ROWS = 40_000
 SMALL_TABLE_ROWS = 1500
@@ -60,13 +60,12 @@ class Booster(Model):
     Attributes
     ----------
     objectives
-        The library's losses for squared error, absolute error, two classes and more classes.
+        The library's loss for each objective, or a function that returns its parameters.
     logit_objectives
         Its other losses whose margins are logits.
     """
 
     resources = ResourceProfile(memory_multiplier=3, is_multithreaded=True, min_time_fraction=0.2)
-    objectives: ClassVar[tuple[str, str, str, str]]
     logit_objectives: ClassVar[tuple[str, ...]]
     _booster: Any
 
@@ -100,10 +99,6 @@ class Booster(Model):
             for name in {"device", "task_type"} & {*params}:
                 raise OofkitError(f"Remove the parameter {name}, and use --device cuda for a GPU.")
 
-    def get_quantile_params(self, quantile: float) -> dict[str, Any]:
-        """Return the parameters of the pinball loss."""
-        raise NotImplementedError
-
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:
         """Return the library's binned dataset, with the bins of `reference` if it is given."""
         raise NotImplementedError
@@ -132,10 +127,7 @@ class Booster(Model):
 
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
-        self._class_count = target.class_count
         self._has_base_margin = target.base_margin is not None
-        if target.is_asymmetric and not self.params.get("objective"):
-            self.params |= self.get_quantile_params(target.quantile)
         self._objective = self._resolve_objective(target)
         self._select_categorical_columns(X)
         X = self._encode_categories(X)
@@ -160,8 +152,8 @@ class Booster(Model):
     def predict(self, X: FeatureMatrix, base_margin: Array | float | None = None) -> Array:
         X = self._encode_categories(X)
         offset = 0.0 if base_margin is None else base_margin
-        if self._class_count:
-            return from_logits(self.predict_values(X, is_raw=True) + offset)
+        if self.objective.link != "plain":
+            return self.objective.from_margin(self.predict_values(X, is_raw=True) + offset)
         values = self.predict_values(X, is_raw=False)
         if self._has_base_margin and not np.allclose(values, self.predict_values(X, is_raw=True)):
             raise OofkitError(
@@ -170,15 +162,17 @@ class Booster(Model):
         return values + offset
 
     def _resolve_objective(self, target: TrainingTarget) -> Any:
-        index = min(target.class_count, 3) or int(target.uses_absolute_error)
-        objective = self.params.get("objective") or self.objectives[index]
+        default = self.select_objective(target)
+        if callable(default) and not self.params.get("objective"):
+            self.params |= default(target.objective)
+        objective = self.params.get("objective") or default
+        logit_names = (self.objectives[Logistic], self.objectives[Softmax], *self.logit_objectives)
+        needs_logits = target.objective.link == "logit" and isinstance(objective, str)
         # CatBoost appends an objective's settings after a colon.
-        prefixes = tuple(f"{name}:" for name in (*self.objectives[2:], *self.logit_objectives))
-        is_named = target.is_classification and isinstance(objective, str)
-        if is_named and not f"{objective}:".startswith(prefixes):
+        if needs_logits and not any(f"{objective}:".startswith(f"{n}:") for n in logit_names):
             raise OofkitError(
-                f"The objective {objective} gives no logits for classes. Use "
-                f"{self.objectives[index]}, or train the library's own estimator as your model."
+                f"The objective {objective} gives no logits for classes. Use {default}, or train "
+                "the library's own estimator as your model."
             )
         return objective
 

@@ -11,14 +11,23 @@ from typing import Any
 from oofkit.errors import OofkitError
 from oofkit.features import Features, clone_estimator
 from oofkit.hashing import digest_source
-from oofkit.models import introspection
+from oofkit.models import sklearn_adapter
 from oofkit.models.base import FitOptions, Model
 from oofkit.models.boosting import Booster
 from oofkit.models.sklearn_adapter import EstimatorAdapter
 from oofkit.models.zoo import MODELS, find_model
-from oofkit.predictions import Fingerprint, get_library_version, validate_record_name
+from oofkit.store import Fingerprint, get_library_version, validate_record_name
+from oofkit.tasks import LearningTask
 
-TRAINING_PACKAGES = ("metrics", "evaluation", "features", "models", "training")
+TRAINING_PACKAGES = (
+    "tasks",
+    "metrics",
+    "evaluation",
+    "features",
+    "models",
+    "forecasting",
+    "training",
+)
 """The packages whose source determines a model's predictions."""
 
 
@@ -110,11 +119,15 @@ class Candidate:
     @property
     def takes_frame(self) -> bool:
         """Whether the model selects or encodes columns itself, and so needs the raw DataFrame."""
-        return introspection.takes_frame(self.model)
+        return sklearn_adapter.takes_frame(self.model)
+
+    def is_adapted(self, task: LearningTask) -> bool:
+        """Return whether `task` wraps the model. One that selects its own columns is not."""
+        return not self.takes_frame and task.adapts(self.model_class)
 
     def references_column(self, name: str) -> bool:
         """Return whether the estimator selects the column `name` explicitly."""
-        return introspection.references_column(self.model, name)
+        return sklearn_adapter.references_column(self.model, name)
 
     def create_model(self, options: FitOptions) -> Model:
         """Return an unfitted model with this candidate's parameters."""

@@ -1,31 +1,266 @@
 """`FoldPipeline`: the fitted features and models of one candidate in one fold."""
 
+import math
 import pickle
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from oofkit.competition import Panel
-from oofkit.features import FeatureMatrix, Features, TextNgrams, TrainingTarget
+from oofkit.arrays import Array, subsample_rows
+from oofkit.errors import OofkitError
+from oofkit.features import FeatureMatrix, Features, TextNgrams
+from oofkit.features.base import MAX_ENCODED_ELEMENTS
 from oofkit.features.fitted_pipeline import FoldFeaturePipeline, FoldFeatures, SharedTable
-from oofkit.features.function_step import FunctionStep
+from oofkit.features.selection import select_correlated_columns
 from oofkit.features.serialization import is_user_module, serialize_pipeline
-from oofkit.features.steps import TransformerStep, drop_column, is_transformer
+from oofkit.features.steps import FunctionStep, TransformerStep, drop_column, is_transformer
 from oofkit.features.vectorizer import VectorizerConfig
 from oofkit.hashing import digest_bytes
-from oofkit.metrics import Array, TargetSchema
-from oofkit.models.base import FitOptions
+from oofkit.models.base import SEED_MODULUS, FitOptions, Model
 from oofkit.models.candidate import Candidate
-from oofkit.models.forecaster import is_forecast_model
-from oofkit.models.introspection import references_column
-from oofkit.models.pseudo_labels import add_pseudo_labels
-from oofkit.models.target_model import FitContext, ModelInput, TargetModel, take_input_rows
+from oofkit.models.sklearn_adapter import references_column
+from oofkit.tasks import LearningTask, TrainingTarget
+from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
+
+type ModelInput = FeatureMatrix | pd.DataFrame
+type EffectiveParams = Mapping[str, Mapping[str, Any]]
+"""For each fit of a fold, the parameters that repeat it without a deadline."""
+
+MAX_FIT_TIME_FRACTION = 0.8
+MIN_FIT_SECONDS = 0.2
+LOG_UNIT_MEDIAN_FRACTION = 0.05
+MAX_LOG_EXTRAPOLATION = 0.5
 
 type FeatureCache = dict[tuple[str, ...], Any]
 """Features of one set of new rows, keyed by the digests of the fitted stages that made them."""
+
+
+@dataclass
+class FitContext:
+    """Fits the models of one fold, divides its time between them, and collects their results.
+
+    Attributes
+    ----------
+    options : FitOptions
+        The threads, the device, and the deadline of the whole fold.
+    replayed_params : mapping
+        The `effective_params` of an earlier fit of this fold, to be repeated.
+    task : LearningTask
+        It may adapt the models, as a forecast does.
+    remaining_fit_count : int
+        Number of fits that share the remaining time.
+    predicted_row_count : int
+        The rows to predict after each fit. Their time is reserved.
+    """
+
+    options: FitOptions
+    task: LearningTask
+    replayed_params: EffectiveParams = field(default_factory=dict)
+    remaining_fit_count: int = 1
+    predicted_row_count: int = 0
+    effective_params: dict[str, dict[str, Any]] = field(default_factory=dict)
+    importance: Counter[str] = field(default_factory=Counter)
+    feature_names: dict[str, None] = field(default_factory=dict)
+    is_truncated: bool = False
+
+    def fit_model(
+        self, candidate: Candidate, seed: int, label: str, X: ModelInput, target: TrainingTarget
+    ) -> Model:
+        """Fit one model. `label` identifies the fit in `effective_params`."""
+        row_cost = candidate.model_class.resources.predicted_row_cost
+        fit_fraction = len(X) / (len(X) + row_cost * self.predicted_row_count)
+        fraction = min(MAX_FIT_TIME_FRACTION, fit_fraction)
+        seconds = fraction * self.options.remaining_seconds / self.remaining_fit_count
+        deadline = time.monotonic() + max(seconds, MIN_FIT_SECONDS)
+        if label in self.replayed_params:
+            params = candidate.model_class.resolve_aliases(candidate.params)
+            candidate = replace(candidate, params={**params, **self.replayed_params[label]})
+            deadline = math.inf
+        options = replace(self.options, seed=seed, deadline=deadline)
+        model = candidate.create_model(options)
+        model.select_objective(target)
+        if candidate.is_adapted(self.task):
+            model = self.task.adapt_model(model)
+        np.random.seed(seed % SEED_MODULUS)  # For an estimator that has no `random_state`.
+        model.fit(_adapt_input(model, X), target)
+        self.effective_params[label] = model.get_effective_params()
+        self.is_truncated |= model.is_truncated
+        return model
+
+    def record_result(self, model: Model, X: ModelInput) -> None:
+        """Count one of the candidate's own fits as done, and add its normalized importance."""
+        self.remaining_fit_count = max(self.remaining_fit_count - 1, 1)
+        names = X.names if isinstance(X, FeatureMatrix) else tuple(map(str, X.columns))
+        names = getattr(model, "feature_names", names)
+        self.feature_names |= dict.fromkeys(names)
+        gains = model.get_importance()
+        if gains is not None and gains.sum() > 0:
+            self.importance.update(dict(zip(names, (gains / gains.sum()).tolist(), strict=False)))
+
+
+class TargetModel:
+    """One model per seed, with the target's transforms and the optional base model."""
+
+    def fit(
+        self,
+        candidate: Candidate,
+        X: ModelInput,
+        target: TrainingTarget,
+        context: FitContext,
+        label: str,
+    ) -> None:
+        """Fit `candidate`'s models. `label` identifies the target in `context.effective_params`."""
+        self._method = candidate.method
+        self.objective = target.objective
+        self._output_shape = target.objective.output_shape or target.y.shape[1:]
+        # An adapted model needs all labels on their own scale, and subsamples them by itself.
+        is_adapted = candidate.is_adapted(context.task)
+        if candidate.max_rows and len(X) > candidate.max_rows and not is_adapted:
+            rows = _subsample_training_rows(target, candidate.max_rows)
+            X = take_input_rows(X, rows)
+            planned_count = min(target.structure_row_count, candidate.max_rows)
+            target = replace(target.take(rows), planned_row_count=planned_count)
+        self._column_indices = None
+        if isinstance(X, FeatureMatrix) and len(X.names) > (candidate.max_columns or math.inf):
+            self._column_indices = select_correlated_columns(X, target, candidate.max_columns or 0)
+            X = X.take_columns(self._column_indices)
+        self._log_unit = None
+        if candidate.log_target:
+            self._log_unit = _choose_log_unit(target)
+            target = replace(target, y=np.log1p(target.y / self._log_unit))
+            self._max_log = math.inf if is_adapted else target.y.max() + MAX_LOG_EXTRAPOLATION
+        base = Candidate(candidate.start_from) if candidate.start_from else None
+        self._offset: Array | float = 0.0
+        stages = [candidate] if base is None else [base, candidate]
+        if not is_adapted and all(stage.model_class.allows_target_offset for stage in stages):
+            target, self._offset = target.remove_offset()
+        self._base_model = None
+        if base is not None:
+            self._base_model = context.fit_model(base, candidate.seed, f"{label}-base", X, target)
+            target = replace(target, base_margin=self._predict_margin(self._base_model, X))
+        if type(target.objective) in candidate.model_class.shifted_objectives:
+            self._offset = self._offset + self._estimate_shift(candidate, X, target, context, label)
+        self._models = []
+        for index in range(candidate.seeds):
+            model = context.fit_model(
+                candidate, candidate.seed + index, f"{label}-seed-{index}", X, target
+            )
+            context.record_result(model, X)
+            self._models.append(model)
+
+    def predict(self, X: ModelInput) -> Array:
+        """Return the mean over seeds, in the shape that `Model.predict` documents."""
+        if self._column_indices is not None:
+            X = X.take_columns(self._column_indices)
+        options = {}
+        if self._base_model is not None:
+            options["base_margin"] = self._predict_margin(self._base_model, X)
+        outputs = [self._predict_checked(model, X, **options) for model in self._models]
+        predictions = np.mean(outputs, axis=0, dtype=np.float64) + self._offset
+        if self._log_unit is not None:
+            predictions = np.expm1(np.minimum(predictions, self._max_log)) * self._log_unit
+        return predictions
+
+    def _estimate_shift(
+        self,
+        candidate: Candidate,
+        X: ModelInput,
+        target: TrainingTarget,
+        context: FitContext,
+        label: str,
+    ) -> Array:
+        """Return the best constant for a pilot model's residuals on inner validation rows."""
+        is_validation = target.get_validation_mask(VALIDATED_INNER_FOLD_COUNT)
+        X_train, X_validation = (take_input_rows(X, m) for m in (~is_validation, is_validation))
+        pilot = context.fit_model(
+            candidate, candidate.seed, f"{label}-pilot", X_train, target.take(~is_validation)
+        )
+        validation = target.take(is_validation)
+        residuals = validation.y - self._predict_checked(pilot, X_validation)
+        return target.objective.fit_constant(residuals, validation.sample_weight)
+
+    def _predict_margin(self, model: Model, X: ModelInput) -> Array:
+        return self.objective.to_margin(self._predict_checked(model, X))
+
+    def _predict_checked(self, model: Model, X: ModelInput, **options: Array) -> Array:
+        """Every model's output passes through here, so that none is misread as other rows."""
+        output = np.asarray(model.predict(_adapt_input(model, X), **options))
+        expected_shape = (len(X), *self._output_shape)
+        if output.shape == (*expected_shape, 1):
+            output = output[..., 0]
+        if output.shape != expected_shape or output.dtype.kind not in "biuf":
+            raise OofkitError(
+                f"{self._method} must predict numbers of shape {expected_shape}; "
+                f"got {output.dtype} of shape {output.shape}"
+            )
+        if invalid_count := np.count_nonzero(~np.isfinite(output)):
+            raise OofkitError(
+                f"{self._method} predicted {invalid_count:,} missing or infinite values"
+            )
+        return output
+
+
+def take_input_rows(X: ModelInput, rows: Array | slice) -> ModelInput:
+    """Return the selected rows of a matrix or a DataFrame."""
+    return X.take(rows) if isinstance(X, FeatureMatrix) else X.iloc[rows]
+
+
+def _subsample_training_rows(target: TrainingTarget, max_rows: int) -> Array:
+    """Return random rows, or the latest under time order, and one row of each class besides."""
+    if not target.is_time_ordered:
+        return target.subsample_indices(max_rows)
+    order = np.argsort(-target.inner_fold_ids, kind="stable")
+    is_cut = target.inner_fold_ids == target.inner_fold_ids[order[max_rows]]
+    later_rows = order[: np.argmax(is_cut[order])]
+    cut_rows = np.flatnonzero(is_cut)[subsample_rows(is_cut.sum(), max_rows - len(later_rows))]
+    return np.union1d(np.r_[later_rows, cut_rows], target.objective.find_required_rows(target.y))
+
+
+def _adapt_input(model: Model, X: ModelInput) -> Any:
+    if not isinstance(X, FeatureMatrix) or X.sparse is None or model.accepts_sparse:
+        return X
+    if len(X) * X.sparse.shape[1] > MAX_ENCODED_ELEMENTS:
+        raise OofkitError(
+            f"{model.name} needs dense features; got a sparse block of shape {X.sparse.shape}. "
+            "Use TextScores or a TruncatedSVD step, or train sparse-linear"
+        )
+    return X.to_dense()
+
+
+def _choose_log_unit(target: TrainingTarget) -> float:
+    if target.objective.link != "plain":
+        raise OofkitError("log_target needs a regression target; got classes")
+    if target.y.min() < 0:
+        raise OofkitError(f"log_target needs target values of 0 or more; got {target.y.min():g}")
+    return LOG_UNIT_MEDIAN_FRACTION * float(np.median(target.y[target.y > 0]))
+
+
+def add_pseudo_labels(
+    model: TargetModel, X: ModelInput, target: TrainingTarget, test_count: int
+) -> tuple[ModelInput, TrainingTarget]:
+    """Return the training rows and labels, extended by the test rows that `model` labels.
+
+    `X` starts with the rows of `target` and ends with the test rows. A row is given a class only
+    if the model is confident of it.
+    """
+    test_indices = np.arange(len(X) - test_count, len(X))
+    predictions = model.predict(take_input_rows(X, test_indices))
+    is_used, y = target.objective.select_pseudo_labels(predictions)
+    test_indices = test_indices[is_used]
+    weights = target.sample_weight
+    inner_fold_ids = np.arange(len(y)) % (INNER_FOLD_COUNT - VALIDATED_INNER_FOLD_COUNT)
+    extended_target = replace(
+        target,
+        y=np.r_[target.y, y],
+        sample_weight=None if weights is None else np.r_[weights, np.full(len(y), weights.mean())],
+        inner_fold_ids=np.r_[target.inner_fold_ids, inner_fold_ids],
+    )
+    return take_input_rows(X, np.r_[: len(target.y), test_indices]), extended_target
 
 
 class FoldTarget(NamedTuple):
@@ -43,7 +278,7 @@ class FoldTarget(NamedTuple):
         The target's class index for each class of `labels`. A rare class may be absent.
     """
 
-    schema: TargetSchema
+    task: LearningTask
     labels: TrainingTarget
     row_weight: Array | None
     rows: Array | slice
@@ -64,13 +299,13 @@ class InputRows(NamedTuple):
         The output of the shared stage.
     stored_indices : ndarray of shape (rows,)
         Each row's index in the competition's table, or -1 for a row that is not stored.
-    panel_keys : DataFrame
-        The raw series and time columns of a forecasting competition; otherwise no columns.
+    keys : DataFrame
+        The task's `key_columns`, as they were before any feature step.
     """
 
     table: SharedTable
     stored_indices: Array
-    panel_keys: pd.DataFrame
+    keys: pd.DataFrame
 
 
 @dataclass(frozen=True)
@@ -81,7 +316,6 @@ class FoldInput:
     y: pd.Series | pd.DataFrame
     targets: tuple[FoldTarget, ...]
     vectorizer_config: VectorizerConfig
-    panel: Panel | None
     test_count: int
     """The number of test rows, which come last."""
 
@@ -92,7 +326,7 @@ class FoldInput:
         id_column = self.vectorizer_config.id_column
         steps = [
             TransformerStep(
-                step, None if _may_use_column(step, id_column) else id_column, self.panel
+                step, None if _may_use_column(step, id_column) else id_column, self.targets[0].task
             )
             if is_transformer(step)
             else FunctionStep(step)
@@ -110,7 +344,7 @@ class Encoding(NamedTuple):
 
 
 class _OutputLayout(NamedTuple):
-    schema: TargetSchema
+    task: LearningTask
     classes: Array
     constant: float
 
@@ -123,8 +357,6 @@ class _ModelStage(NamedTuple):
 
 class FoldPipeline:
     """Fits a candidate on one fold, and predicts new rows from picklable state."""
-
-    _withheld_terms: tuple[str, ...] = ()
 
     def fit_predict(
         self,
@@ -151,8 +383,8 @@ class FoldPipeline:
         ndarray of shape (rows, outputs)
             Probabilities, or values on the metric's training scale.
         """
-        self._is_forecaster = is_forecast_model(candidate, fold.panel)
-        self._takes_frame = candidate.takes_frame or self._is_forecaster
+        self._is_adapted = candidate.is_adapted(fold.targets[0].task)
+        self._takes_frame = candidate.takes_frame or self._is_adapted
         id_column = fold.vectorizer_config.id_column
         is_id_used = id_column is not None and candidate.references_column(id_column)
         self._hidden_column = None if is_id_used else id_column
@@ -163,7 +395,7 @@ class FoldPipeline:
         )
         model_input = self._select_input(features, fold.rows)
         self._layouts = [
-            _OutputLayout(target.schema, target.classes, float(target.labels.y[0]))
+            _OutputLayout(target.task, target.classes, float(target.labels.y[0]))
             for target in fold.targets
         ]
         target_groups = _group_targets(candidate, fold)
@@ -223,9 +455,9 @@ class FoldPipeline:
     def _select_input(self, features: FoldFeatures, rows: InputRows) -> ModelInput:
         if self._takes_frame and features.frame is not None:
             frame = drop_column(features.frame, self._hidden_column)
-            if self._is_forecaster:  # A feature step may have dropped or changed these.
+            if self._is_adapted:  # A feature step may have dropped or changed these.
                 frame = frame.drop(columns=list(self._withheld_terms), errors="ignore")
-                frame = frame.assign(**rows.panel_keys.set_axis(frame.index))
+                frame = frame.assign(**rows.keys.set_axis(frame.index))
             return frame.replace([np.inf, -np.inf], np.nan)
         matrix: Any = features.matrix
         # A sparse block without dense columns is the output of the user's own step.
@@ -237,17 +469,14 @@ class FoldPipeline:
         for stage, output in zip(self._stages, outputs, strict=True):
             blocks = output.T if len(stage.target_indices) > 1 else [output]
             by_target |= dict(zip(stage.target_indices, blocks, strict=True))
-        columns = []
-        for index, (schema, classes, constant) in enumerate(self._layouts):
-            if not schema.is_classification:
-                columns.append(by_target.get(index, np.full(row_count, constant)))
-                continue
-            output = by_target.get(index, np.ones((row_count, 1)))
-            probabilities = np.zeros((row_count, len(schema.classes)))
-            is_binary = output.ndim == 1
-            probabilities[:, classes] = np.c_[1 - output, output] if is_binary else output
-            columns.append(probabilities[:, -schema.output_count :])
-        return np.column_stack(columns)
+        return np.column_stack(
+            [
+                task.expand_outputs(by_target[index], classes)
+                if index in by_target
+                else task.predict_constant(constant, classes, row_count)
+                for index, (task, classes, constant) in enumerate(self._layouts)
+            ]
+        )
 
 
 def _may_use_column(transformer: Any, name: str | None) -> bool:
@@ -264,7 +493,7 @@ def _group_targets(candidate: Candidate, fold: FoldInput) -> list[list[int]]:
     indices = [index for index, target in enumerate(targets) if not target.is_constant]
     is_joint = (
         len(indices) > 1
-        and fold.panel is None
+        and not candidate.is_adapted(targets[0].task)
         and not candidate.pseudo_labels
         and not (candidate.feature_steps.encoders or candidate.start_from or candidate.log_target)
         and candidate.create_model(FitOptions()).accepts_multiple_targets
@@ -277,8 +506,8 @@ def _can_fit_jointly(target: FoldTarget, first: FoldTarget) -> bool:
     weights: Any = target.labels.sample_weight
     return (
         isinstance(target.rows, slice)
-        and not target.labels.is_multiclass
-        and target.labels.class_count == first.labels.class_count
+        and not target.labels.objective.output_shape
+        and target.labels.objective == first.labels.objective
         and (weights is None or bool((weights == first.labels.sample_weight).all()))
     )
 

@@ -1,14 +1,26 @@
-"""Array helpers for the models that are written in NumPy."""
+"""What the models that are written in NumPy share: scaling, kernels and calibration."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import BINARY_CLASS_COUNT, Array
-from oofkit.metrics.probability import from_logits, log_loss
+from oofkit.arrays import Array, from_logits, log_loss, squeeze_outputs
+from oofkit.features import FeatureMatrix
+from oofkit.tasks import (
+    Logistic,
+    Quantile,
+    Softmax,
+    SquaredError,
+    TrainingTarget,
+)
+
+MAX_MATRIX_CLASSES = 8
+"""More classes share one temperature, since a matrix has too many parameters to fit."""
+MAX_CALIBRATION_ELEMENTS = 2_000_000
+CALIBRATION_PENALTY = 0.5
+LOG_TEMPERATURE_BOUNDS = (-5.0, 6.0)
 
 
 @dataclass(frozen=True)
@@ -35,48 +47,12 @@ class OutputScaler:
         return np.asarray(outputs.astype(np.float64) * self.scale + self.mean)
 
 
-def squeeze_outputs(outputs: Array) -> Array:
-    """Return `(rows,)` for a single output column, and `(rows, outputs)` otherwise."""
-    return outputs[:, 0] if outputs.shape[1] == 1 else outputs
-
-
-def apply_link(outputs: Array, class_count: int) -> Array:
-    """Return `(rows, outputs)` probabilities from logits, or regression outputs unchanged."""
-    if class_count > BINARY_CLASS_COUNT:
-        return from_logits(outputs)
-    return from_logits(outputs.ravel()).reshape(outputs.shape) if class_count else outputs
-
-
-def compute_loss(target: TrainingTarget, predictions: Array) -> float:
-    """Return the weighted log loss, or squared or absolute error, of `Model.predict` outputs."""
-    weights = target.sample_weight
-    if target.y.ndim > 1 and weights is not None:
-        weights = weights.repeat(target.y.shape[1])
-    if target.y.ndim > 1 or not target.is_classification:
-        predictions = predictions.ravel()
-    if target.is_classification:
-        return float(log_loss(target.y.ravel(), predictions, weights))
-    errors = predictions - target.y.ravel()
-    if target.uses_absolute_error:
-        return float(
-            np.average(np.abs(errors) + (1 - 2 * target.quantile) * errors, weights=weights)
-        )
-    return float(np.average(errors**2, weights=weights))
-
-
 def normalize_weights(target: TrainingTarget) -> Array:
     """Return positive float32 sample weights with mean 1."""
     if target.sample_weight is None:
         return np.ones(len(target.y), np.float32)
     weights = target.sample_weight / target.sample_weight.mean()
     return np.maximum(weights, 1e-8).astype(np.float32)
-
-
-def compute_quantile(values: Array, target: TrainingTarget) -> Array:
-    """Return each column's weighted quantile: the constant that minimizes `target`'s loss."""
-    weights = target.sample_weight
-    method: Any = "linear" if weights is None else "inverted_cdf"
-    return np.asarray(np.quantile(values, target.quantile, 0, weights=weights, method=method))
 
 
 def compute_distances(left: Array, right: Array, dtype: type | None = None) -> Array:
@@ -112,3 +88,78 @@ def predict_in_chunks(
     """Apply `predict` to `chunk_rows` rows at a time, which bounds its memory."""
     starts = range(0, max(len(X), 1), chunk_rows)
     return np.concatenate([predict(X.take(slice(start, start + chunk_rows))) for start in starts])
+
+
+class OutputCalibrator:
+    """Maps standardized `(rows, outputs)` predictions to the outputs of `Model.predict`."""
+
+    def __init__(self, scaler: OutputScaler) -> None:
+        self._scaler = scaler
+
+    def fit(self, outputs: Array, target: TrainingTarget) -> Self:
+        """Fit on out-of-sample `outputs`, such as leave-one-out predictions."""
+        self.objective = target.objective
+        self._slope: Array = np.ones(1)
+        self._intercept: Array | float = 0.0
+        indices = target.subsample_indices(MAX_CALIBRATION_ELEMENTS // outputs.shape[1])
+        fitters: dict[type, Callable[[Array, TrainingTarget], None]] = {
+            SquaredError: lambda *_: None,
+            Quantile: self._fit_shift,
+            Logistic: self._fit_sigmoids,
+            Softmax: self._fit_softmax,
+        }
+        fit = target.objective.select(fitters, "A least-squares model")
+        fit(outputs[indices].astype(np.float64), target.take(indices))
+        return self
+
+    def transform(self, outputs: Array) -> Array:
+        """Return probabilities, or values on the target's scale."""
+        outputs = outputs.astype(np.float64)
+        outputs = outputs @ self._slope if self._slope.ndim > 1 else outputs * self._slope
+        outputs += self._intercept
+        if self.objective.link == "plain":
+            outputs = self._scaler.inverse_transform(outputs)
+        return squeeze_outputs(self.objective.from_margin(outputs))
+
+    def _fit_shift(self, outputs: Array, target: TrainingTarget) -> None:
+        residuals = self._scaler.transform(target.outputs) - outputs
+        self._intercept = target.objective.fit_constant(residuals, target.sample_weight)
+
+    def _fit_sigmoids(self, outputs: Array, target: TrainingTarget) -> None:
+        fits = [
+            _fit_logistic(column[:, None], y, target.sample_weight)
+            for column, y in zip(outputs.T, target.y.reshape(outputs.shape).T, strict=True)
+        ]
+        self._slope = np.ravel([slope for slope, _ in fits])
+        self._intercept = np.ravel([intercept for _, intercept in fits])
+
+    def _fit_softmax(self, outputs: Array, target: TrainingTarget) -> None:
+        if len(np.unique(target.y)) == outputs.shape[1] <= MAX_MATRIX_CLASSES:
+            self._slope, self._intercept = _fit_logistic(outputs, target.y, target.sample_weight)
+        else:
+            self._fit_temperature(outputs, target)
+
+    def _fit_temperature(self, outputs: Array, target: TrainingTarget) -> None:
+        from scipy.optimize import minimize_scalar
+
+        self._intercept = np.log(np.maximum(self._scaler.mean, 1e-9))
+
+        def compute_objective(log_slope: float) -> float:
+            probabilities = from_logits(outputs * np.exp(log_slope) + self._intercept)
+            return float(log_loss(target.y, probabilities, target.sample_weight))
+
+        result = minimize_scalar(
+            compute_objective, bounds=LOG_TEMPERATURE_BOUNDS, options={"xatol": 0.01}
+        )
+        self._slope = np.exp([result.x])
+
+
+def _fit_logistic(outputs: Array, y: Array, sample_weight: Array | None) -> tuple[Array, Array]:
+    """Return the `(outputs, outputs)` coefficients and the intercepts of a logistic regression."""
+    from sklearn.linear_model import LogisticRegression
+
+    if np.ptp(y) == 0:
+        return np.zeros((1, 1)), np.array([np.log(len(y) + 1) * (2 * y[0] - 1)])
+    estimator = LogisticRegression(alpha=CALIBRATION_PENALTY, solver="newton-cholesky")
+    estimator.fit(outputs, y, sample_weight=sample_weight)
+    return estimator.coef_.T, estimator.intercept_

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array, squeeze_outputs, subsample_rows
 from oofkit.competition import Competition
 from oofkit.evaluation import Evaluator
-from oofkit.metrics import Array
-from oofkit.predictions import PredictionRecord, PredictionStore
-from oofkit.sampling import subsample_rows
+from oofkit.store import PredictionRecord, PredictionStore
 
 MAX_SAMPLED_ROWS = 20_000
 MAX_LISTED_COLUMNS = 20
@@ -63,8 +62,7 @@ def _compute_residuals(oof: Array, evaluator: Evaluator) -> Array:
         y_true = evaluator.scoring_targets[target_index].y_true
         rows = subsample_rows(len(y_true), MAX_SAMPLED_ROWS)
         predictions = evaluator.select_oof(oof, target_index)[rows]
-        is_multiclass = predictions.ndim > 1
-        expected = np.eye(target.output_count)[y_true[rows]] if is_multiclass else y_true[rows]
+        expected = squeeze_outputs(target.objective.encode_outputs(y_true[rows]))
         residuals.append(np.ravel(predictions - expected))
     return np.concatenate(residuals)
 

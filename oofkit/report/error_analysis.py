@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.competition import Competition
 from oofkit.evaluation import PostProcessor
 from oofkit.formatting import format_number
-from oofkit.metrics import Array, TargetSchema, TaskType
 from oofkit.report import plots
 from oofkit.report.diagnostics import assign_bins
-from oofkit.report.section import Section
-from oofkit.sampling import subsample_rows
+from oofkit.report.plots import Section
+from oofkit.tasks import LearningTask
 
 MAX_ANALYZED_TARGETS = 3
 MAX_CONFUSION_CLASSES = 12
 MAX_SCATTER_POINTS = 1500
 MAX_SEGMENT_SAMPLE_ROWS = 100_000
+MAX_AXIS_LABEL_LENGTH = 50
 MAX_LISTED_ROWS = 10
 MAX_LISTED_COLUMNS = 6
 MIN_SEGMENT_ROWS = 20
@@ -35,7 +36,7 @@ class _ScoredRows:
     errors on the training scale, which are relative if the metric is.
     """
 
-    target: TargetSchema
+    target: LearningTask
     indices: Array
     y_true: Array
     predictions: Array
@@ -59,7 +60,7 @@ def make_error_sections(
     for target_index, target in enumerate(targets[:MAX_ANALYZED_TARGETS]):
         rows = _select_scored_rows(competition, post_processor, oof, target_index)
         suffix = f" for {target.name}" if len(targets) > 1 else ""
-        if target.task_type == TaskType.REGRESSION:
+        if not target.classes:
             yield Section(
                 f"Residuals{suffix}",
                 "Actual minus predicted values. They should center on zero throughout.",
@@ -103,21 +104,16 @@ def _select_scored_rows(
         decisions = post_processor.predict_labels(oof[indices], target_index)
     else:
         decisions = post_processor.transform(oof[indices], target_index)
-    if not target.is_classification:
+
+    def compute_value_errors() -> tuple[Array, str]:
         errors = np.abs(metric.to_training_scale(y_true) - metric.to_training_scale(predictions))
-        name = "the absolute error" + (" of log(1 + y)" if metric.is_logarithmic else "")
-        if metric.uses_relative_error:
-            magnitudes = (np.abs(y_true) + np.abs(predictions)) / 2
-            errors /= np.where(magnitudes > 0, magnitudes, 1)
-            name = "the absolute error over the mean magnitude of the actual and predicted values"
-        return _ScoredRows(target, indices, y_true, predictions, decisions, errors, name)
-    y_true = y_true.astype(np.intp)
-    predictions = predictions.clip(0, 1)
-    if predictions.ndim == 1:
-        errors = np.abs(y_true - predictions)
-    else:
-        errors = 1 - predictions[np.arange(len(y_true)), y_true]
-    name = "1 minus the probability of the actual class"
+        if not metric.relative_power:
+            return errors, "the absolute error" + " of log(1 + y)" * metric.is_logarithmic
+        magnitudes = (np.abs(y_true) + np.abs(predictions)) / 2
+        name = "the absolute error over the mean magnitude of the actual and predicted values"
+        return errors / np.where(magnitudes > 0, magnitudes, 1), name
+
+    errors, name = target.compute_errors(y_true, predictions, compute_value_errors)
     return _ScoredRows(target, indices, y_true, predictions, decisions, errors, name)
 
 
@@ -148,24 +144,15 @@ def _plot_confusion_matrix(rows: _ScoredRows) -> str:
 
 
 def _plot_calibration(rows: _ScoredRows) -> str:
-    predicted = rows.predictions
-    actual = rows.y_true
-    labels = {"xlabel": "mean prediction", "ylabel": "mean actual value"}
-    if rows.target.task_type == TaskType.BINARY:
-        positive_class = plots.truncate_label(rows.target.classes[1])
-        labels = {"xlabel": f"probability of {positive_class}", "ylabel": "observed frequency"}
-    elif rows.target.task_type == TaskType.MULTICLASS:
-        actual = predicted.argmax(axis=1) == actual
-        predicted = predicted.max(axis=1)
-        labels = {"xlabel": "probability of the most probable class", "ylabel": "accuracy"}
-    values = pd.DataFrame({"predicted": predicted, "actual": actual.astype(float)})
+    points = rows.target.get_calibration_points(rows.y_true, rows.predictions)
+    values = pd.DataFrame({"predicted": points.predicted, "actual": points.actual.astype(float)})
     bins = values.groupby(assign_bins(values.predicted, CALIBRATION_BIN_COUNT))
     means = bins.mean()
     axes = plots.create_axes()
     center = means.predicted.mean()
     axes.axline((center, center), slope=1, color="black", linewidth=0.7)
     axes.errorbar(means.predicted, means.actual, 2 * bins.actual.sem().fillna(0), fmt="o")
-    axes.set(**labels)
+    axes.set(xlabel=points.predicted_name[:MAX_AXIS_LABEL_LENGTH], ylabel=points.actual_name)
     return plots.to_data_url(axes)
 
 
@@ -206,7 +193,6 @@ def _describe_bin(values: pd.Series) -> str:
 def _build_worst_row_table(
     competition: Competition, rows: _ScoredRows, column_names: Sequence[str]
 ) -> list[list[str]]:
-    classes = rows.target.classes
     table = [["id", "actual", "predicted", "error", *column_names]]
     for position in np.argsort(-rows.errors, kind="stable")[:MAX_LISTED_ROWS]:
         index = int(rows.indices[position])
@@ -214,7 +200,7 @@ def _build_worst_row_table(
         table.append(
             [
                 str(competition.train_ids[index]),
-                *(classes[int(value)] if classes else _format_value(value) for value in outcomes),
+                *map(rows.target.format_label, outcomes),
                 format_number(rows.errors[position]),
                 *(_format_value(competition.train[name].iloc[index]) for name in column_names),
             ]

@@ -7,20 +7,20 @@ import matplotlib.dates
 import numpy as np
 import pandas as pd
 
-from oofkit.competition import Competition, Panel
-from oofkit.predictions import Predictions, RecordKind
+from oofkit.competition import Competition
 from oofkit.report import plots
-from oofkit.report.section import Section
+from oofkit.report.plots import Section
+from oofkit.store import Predictions, RecordKind
 
 MAX_PLOTTED_SERIES = 4
 MAX_HISTORY_STEPS = 2000
 HISTORY_COLOR = "#9aa3b0"
 
 
-def make_forecast_sections(
-    competition: Competition, panel: Panel, predictions: Predictions
-) -> Iterator[Section]:
+def make_forecast_sections(competition: Competition, predictions: Predictions) -> Iterator[Section]:
     """Yield one figure for each of the series with the largest mean absolute first target."""
+    if (panel := getattr(competition.evaluator.targets[0], "panel", None)) is None:
+        return
     train_row_count = len(competition.train)
     rows = competition.table.iloc[: train_row_count + len(competition.test)]
     columns = list(panel.series_columns)

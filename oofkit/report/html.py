@@ -10,11 +10,11 @@ from oofkit.competition import Competition
 from oofkit.errors import OofkitError
 from oofkit.file_io import write_bytes
 from oofkit.formatting import format_number
-from oofkit.predictions import PredictionRecord, PredictionStore, RecordKind
 from oofkit.report import diagnostics, plots
 from oofkit.report.error_analysis import make_error_sections
 from oofkit.report.forecasts import make_forecast_sections
-from oofkit.report.section import Section
+from oofkit.report.plots import Section
+from oofkit.store import PredictionRecord, PredictionStore, RecordKind
 from oofkit.submissions import History, describe_score
 from oofkit.training import StoredEnsembles
 
@@ -113,8 +113,7 @@ def _make_prediction_sections(
     if not store.verify(record):
         return
     predictions = store.load(record, is_verified=True)
-    if competition.panel:
-        yield from make_forecast_sections(competition, competition.panel, predictions)
+    yield from make_forecast_sections(competition, predictions)
     importance = diagnostics.compute_mean_importance(records)
     column_names = sorted(
         competition.train.columns.drop(competition.id_feature_name, errors="ignore"),

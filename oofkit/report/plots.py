@@ -5,6 +5,7 @@ import io
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import matplotlib
@@ -12,9 +13,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from oofkit.arrays import Array
 from oofkit.formatting import sanitize_text
-from oofkit.metrics import Array
-from oofkit.predictions import PredictionRecord, RecordKind
+from oofkit.store import PredictionRecord, RecordKind
 from oofkit.submissions import Submission
 
 COLORS = {
@@ -170,3 +171,21 @@ def plot_public_scores(submissions: Sequence[Submission]) -> str:
         axes.annotate(truncate_label(item.name), point, (4, 4), textcoords="offset points")
     axes.set(xlabel="cross-validated score", ylabel="public score")
     return to_data_url(axes)
+
+
+@dataclass(frozen=True)
+class Section:
+    """A figure or a table, with its title and caption.
+
+    Attributes
+    ----------
+    image_url : str
+        The figure's data URL, if there is a figure.
+    rows : sequence of sequence of str
+        The table's header and data rows, if there is a table.
+    """
+
+    title: str
+    caption: str
+    image_url: str = ""
+    rows: Sequence[Sequence[str]] = ()

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from oofkit.ensembles import DEFAULT_ENSEMBLER
 from oofkit.formatting import format_size
-from oofkit.predictions import PredictionStore
+from oofkit.store import PredictionStore
 
 logger = logging.getLogger("oofkit")
 

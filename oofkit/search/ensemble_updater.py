@@ -7,9 +7,9 @@ from typing import Any
 from oofkit.execution import Allocation, ComputeConfig, Task
 from oofkit.features import Features
 from oofkit.models import Candidate
-from oofkit.predictions import PredictionRecord
 from oofkit.search import disk_budget
 from oofkit.search.table_profile import TableProfile
+from oofkit.store import PredictionRecord
 from oofkit.submissions import Selection
 from oofkit.training import EnsembleBuilder, Trainer
 

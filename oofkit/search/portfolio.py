@@ -7,7 +7,6 @@ import numpy as np
 
 from oofkit.competition import Competition
 from oofkit.features import TextEmbeddings, find_id_columns
-from oofkit.metrics import TaskType
 from oofkit.models import MODELS
 from oofkit.models.boosting import LARGE_TABLE_ROWS
 from oofkit.search.candidate_spec import CandidateSpec
@@ -21,7 +20,6 @@ SCREENED_COLUMNS = 100
 SECONDARY_RANK = 10
 """The position of candidates that add diversity, after the strongest of each family."""
 MAX_KERNEL_ROWS = 6000
-MIN_SKEWNESS = 0.7
 MIN_ID_COLUMN_FRACTION = 0.7
 REFIT_WEIGHT = 0.5
 """A refit alone gains more on tables with little noise, and loses on the others."""
@@ -141,7 +139,8 @@ _FORECAST_SPECS = [
 
 def list_candidate_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
     """Return the portfolio for `competition`. The first entry is the cheapest that suits it."""
-    specs = _FORECAST_SPECS if competition.panel else _list_tabular_specs(competition, profile)
+    portfolios = {"tabular": _list_tabular_specs, "forecast": lambda *_: _FORECAST_SPECS}
+    specs = portfolios[competition.evaluator.targets[0].portfolio](competition, profile)
     specs = [spec for spec in {spec.name: spec for spec in specs}.values() if spec.model in MODELS]
     reasons = {spec.model: MODELS[spec.model].get_unavailable_reason() for spec in specs}
     for model, reason in reasons.items():
@@ -183,11 +182,9 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
 
 def _has_skewed_targets(competition: Competition) -> bool:
     evaluator = competition.evaluator
-    is_regression = all(target.task_type is TaskType.REGRESSION for target in evaluator.targets)
-    if not is_regression or evaluator.metric.is_logarithmic or np.nanmin(evaluator.y) < 0:
+    if evaluator.metric.is_logarithmic or np.nanmin(evaluator.y) < 0:
         return False
-    third_moments = np.nanmean((evaluator.y - np.nanmean(evaluator.y, axis=0)) ** 3, axis=0)
-    return bool((third_moments > MIN_SKEWNESS * np.nanstd(evaluator.y, axis=0) ** 3).any())
+    return any(task.is_skewed(y) for task, y in zip(evaluator.targets, evaluator.y.T, strict=True))
 
 
 def _add_text_scores(spec: CandidateSpec) -> CandidateSpec:

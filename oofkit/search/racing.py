@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.competition import Competition
 from oofkit.evaluation import CVSplit
-from oofkit.metrics import Array
-from oofkit.predictions import PredictionRecord, PredictionStore
+from oofkit.store import PredictionRecord, PredictionStore
 
 BLEND_WEIGHTS = (0.1, 0.3, 1.0)
 

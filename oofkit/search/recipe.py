@@ -17,9 +17,9 @@ from oofkit.features import Features
 from oofkit.metrics import Metric, find_metric
 from oofkit.models import Candidate
 from oofkit.paths import RECIPE_FILENAME, WorkspacePaths
-from oofkit.predictions import disable_bytecode_cache, get_module_path, track_file_reads
 from oofkit.search.plans import PLANS, Plan
 from oofkit.search.recipe_files import find_recipe_module, list_built_in_recipes
+from oofkit.store import disable_bytecode_cache, get_module_path, track_file_reads
 
 logger = logging.getLogger("oofkit")
 

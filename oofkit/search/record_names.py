@@ -2,7 +2,7 @@
 
 import re
 
-from oofkit.predictions.records import PredictionRecord
+from oofkit.store.records import PredictionRecord
 
 PART_DESCRIPTIONS = {
     "plain": "the columns as they are",

@@ -8,8 +8,8 @@ from pydantic import TypeAdapter, ValidationError
 from oofkit.file_io import write_bytes
 from oofkit.hashing import compute_digest, digest_source
 from oofkit.models.candidate import TRAINING_PACKAGES
-from oofkit.predictions import PredictionStore
 from oofkit.search.candidate_spec import CandidateSpec
+from oofkit.store import PredictionStore
 
 
 @dataclass

@@ -3,18 +3,14 @@
 from dataclasses import dataclass
 from typing import Self
 
-import numpy as np
-
+from oofkit.arrays import subsample_rows
 from oofkit.competition import Competition
 from oofkit.features import find_text_columns
-from oofkit.sampling import subsample_rows
 
 COLUMNS_PER_TEXT = 14
 MAX_INSPECTED_TEXTS = 2000
 MAX_REFITTED_ROWS = 5000
 """On more rows, averaging the folds' models gains as much as training on the last fifth."""
-FORECAST_COLUMNS = 45
-FORECAST_ROW_RANGE = (10_000, 150_000)
 
 
 @dataclass(frozen=True)
@@ -57,9 +53,8 @@ class TableProfile:
         mean_length = sum(texts[name].str.len().fillna(0).mean() for name in texts)
         row_count = train_count + len(competition.original_y)
         column_count = table.shape[1] + (COLUMNS_PER_TEXT - 1) * texts.shape[1]
-        if competition.panel:
-            row_count = int(np.clip(row_count, *FORECAST_ROW_RANGE))
-            column_count = FORECAST_COLUMNS
+        task = competition.evaluator.targets[0]
+        row_count, column_count = task.estimate_input_shape(row_count, column_count)
         is_refitted = cv_plan.is_time_ordered or row_count <= MAX_REFITTED_ROWS
         return cls(
             row_count=row_count,

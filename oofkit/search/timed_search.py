@@ -11,7 +11,6 @@ from functools import cached_property
 from oofkit.evaluation import CVSplit
 from oofkit.models import MODELS
 from oofkit.models.boosting import LARGE_TABLE_ROWS
-from oofkit.predictions import CorruptRecordError
 from oofkit.search.candidate_selector import CandidateSelector
 from oofkit.search.candidate_spec import CandidateSpec
 from oofkit.search.cost_model import CostModel
@@ -21,6 +20,7 @@ from oofkit.search.racing import get_race_split, improves_incumbent
 from oofkit.search.search_state import SearchState
 from oofkit.search.table_profile import TableProfile
 from oofkit.search.time_allocator import TimeAllocator
+from oofkit.store import CorruptRecordError
 from oofkit.submissions import Selection
 from oofkit.training import (
     EnsembleBuilder,
@@ -122,7 +122,7 @@ class TimedSearch:
             self._cost_model,
             self._allocator,
             # Subsampling would break a forecast's lags, and mutations would overfit its backtest.
-            allows_variants=competition.panel is None,
+            allows_variants=not competition.cv_plan.is_backtest,
         )
         results = self._trainer.run(
             self._propose_candidates(selector),
@@ -188,7 +188,7 @@ class TimedSearch:
         required_seconds = MIN_RACE_SLACK * self._allocator.estimate_limited_seconds(spec)
         return (
             self._profile.row_count >= LARGE_TABLE_ROWS
-            and self._trainer.competition.panel is None
+            and not self._trainer.competition.cv_plan.is_backtest
             and len(self._state.errors) >= MIN_RECORDS_BEFORE_RACING
             and self._allocator.get_available_seconds(spec) >= required_seconds
         )

@@ -14,8 +14,8 @@ import numpy as np
 from oofkit.errors import OofkitError
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, SearchSpace
-from oofkit.models.search_space import build_distributions
-from oofkit.predictions import Fingerprint, PredictionRecord
+from oofkit.models.base import build_distributions
+from oofkit.store import Fingerprint, PredictionRecord
 from oofkit.training import (
     Trainer,
     TrainingRequest,

@@ -1,11 +1,12 @@
 from .csv_writer import build_submission_table as build_submission_table
 from .csv_writer import serialize_submission as serialize_submission
 from .csv_writer import to_submission_frame as to_submission_frame
-from .finals import suggest_finals as suggest_finals
+from .csv_writer import validate_submission as validate_submission
 from .history import History as History
 from .history import Standing as Standing
 from .history import Submission as Submission
 from .history import SubmissionStatus as SubmissionStatus
+from .history import suggest_finals as suggest_finals
 from .notebook.bundle import collect_records as collect_records
 from .notebook.bundle import list_input_files as list_input_files
 from .notebook.bundle import list_package_files as list_package_files
@@ -18,4 +19,3 @@ from .submission_file import SubmissionFile as SubmissionFile
 from .submission_file import render_submission as render_submission
 from .upload import fetch_history as fetch_history
 from .upload import upload_submission as upload_submission
-from .validation import validate_submission as validate_submission

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
-from oofkit.evaluation.subsampling import SUBSAMPLE_COUNT
-from oofkit.predictions import PredictionRecord, RecordKind
+from oofkit.evaluation.evaluator import SUBSAMPLE_COUNT
+from oofkit.store import PredictionRecord, RecordKind
 
 # With one record to compare, this is a margin of two standard errors.
 FALSE_SELECTION_RATE = 0.025

@@ -6,12 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import oofkit.competition
-from oofkit import evaluation, predictions, submissions
+from oofkit import evaluation, submissions
+from oofkit import store as predictions
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.hashing import digest_bytes
 from oofkit.paths import WorkspacePaths
-from oofkit.submissions.finals import get_member_weights
+from oofkit.submissions.history import get_member_weights
 
 logger = logging.getLogger("oofkit")
 

@@ -12,20 +12,15 @@ from http import HTTPStatus
 from filelock import FileLock
 
 from oofkit.competition import Competition
-from oofkit.competition.kaggle import (
-    KaggleClient,
-    RemoteSubmission,
-    UnconfirmedRequestError,
-    poll_until_ready,
-)
-from oofkit.competition.kaggle.retry import RequestError
 from oofkit.errors import OofkitError
 from oofkit.file_io import write_bytes
 from oofkit.hashing import digest_bytes
+from oofkit.kaggle import KaggleClient, RemoteSubmission, UnconfirmedRequestError, poll_until_ready
+from oofkit.kaggle.retry import RequestError
 from oofkit.paths import WorkspacePaths
+from oofkit.submissions.csv_writer import validate_submission
 from oofkit.submissions.history import History, Standing, Submission, SubmissionStatus
 from oofkit.submissions.submission_file import Provenance, SubmissionFile
-from oofkit.submissions.validation import validate_submission
 
 logger = logging.getLogger("oofkit")
 

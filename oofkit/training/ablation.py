@@ -16,7 +16,7 @@ from oofkit.features.steps import apply_function, get_function_name
 from oofkit.formatting import Table, format_number
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
-from oofkit.predictions import PredictionStore
+from oofkit.store import PredictionStore
 from oofkit.training.results import TrainingResult, raise_if_all_failed
 from oofkit.training.trainer import Trainer
 

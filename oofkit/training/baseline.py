@@ -2,18 +2,11 @@
 
 import numpy as np
 
+from oofkit.arrays import Array, subsample_rows
 from oofkit.competition import Competition
-from oofkit.features import (
-    FeatureMatrix,
-    NumericPreprocessor,
-    TrainingTarget,
-    Vectorizer,
-    fit_proxy_model,
-    simplify_target,
-)
-from oofkit.metrics import Array
-from oofkit.predictions import Regression
-from oofkit.sampling import subsample_rows
+from oofkit.features import FeatureMatrix, NumericPreprocessor, Vectorizer, fit_proxy_model
+from oofkit.store import Regression
+from oofkit.tasks import TrainingTarget
 
 MAX_TRAIN_ROWS = 25_000
 MIN_VALIDATION_ROWS = 2000
@@ -38,17 +31,9 @@ def _estimate_error(competition: Competition, matrix: FeatureMatrix, target_inde
     schema = evaluator.targets[target_index]
     is_labeled = ~np.isnan(evaluator.y[:, target_index])
     y = evaluator.y[is_labeled, target_index]
-    target = simplify_target(
-        TrainingTarget(
-            y=y.astype(np.intp)
-            if schema.is_classification
-            else evaluator.metric.to_training_scale(y),
-            sample_weight=None,
-            class_count=len(schema.classes) if schema.is_classification else 0,
-            uses_absolute_error=False,
-            inner_fold_ids=np.zeros(len(y), np.int8),
-        )
-    )
+    y = evaluator.metric.to_training_scale(schema.cast_labels(y))
+    inner_fold_ids = np.zeros(len(y), np.int8)
+    target = TrainingTarget(y, None, schema.objective, inner_fold_ids=inner_fold_ids).simplify()
     matrix = matrix.take(is_labeled)
     outputs = target.outputs
     predictions = []

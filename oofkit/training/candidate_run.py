@@ -9,19 +9,14 @@ from typing import Any, override
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.competition import Competition
 from oofkit.errors import format_list
 from oofkit.evaluation import CVSplit
 from oofkit.features import Features
 from oofkit.hashing import compute_digest
-from oofkit.metrics import Array
 from oofkit.models import Candidate
-from oofkit.predictions import (
-    PredictionRecord,
-    Predictions,
-    PredictionStore,
-    RecordKind,
-)
+from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training.dataset import SHARED_PIPELINE_LABEL
 from oofkit.training.reproduction import describe_candidate, select_effective_params
 from oofkit.training.tasks import FoldResult

@@ -6,16 +6,19 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from oofkit.competition import Competition, Panel
+from oofkit.arrays import Array
+from oofkit.competition import Competition
 from oofkit.errors import OofkitError
-from oofkit.evaluation import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT, CVPlan, CVSplit
-from oofkit.features import FeatureMatrix, Features, TrainingTarget
+from oofkit.evaluation import CVPlan, CVSplit
+from oofkit.features import FeatureMatrix, Features
 from oofkit.features.fitted_pipeline import SharedFeaturePipeline, SharedTable
 from oofkit.features.serialization import try_serialize_pipeline
 from oofkit.features.steps import take_rows
 from oofkit.features.vectorizer import VectorizerConfig
-from oofkit.metrics import Array, Metric, ScoringTarget, TargetSchema
+from oofkit.metrics import Metric, ScoringTarget
 from oofkit.models.fold_pipeline import FoldInput, FoldTarget, InputRows
+from oofkit.tasks import LearningTask, TrainingTarget
+from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
 
 SHARED_PIPELINE_LABEL = "shared"
 BYTES_PER_ELEMENT = 16
@@ -44,18 +47,15 @@ class Dataset:
     table: SharedTable
     shared_pipeline: bytes | None
     vectorizer_config: VectorizerConfig
-    targets: tuple[TargetSchema, ...]
+    targets: tuple[LearningTask, ...]
     y: Array
     row_weight: Array | None
     sample_weight: Array | None
-    uses_absolute_error: bool
-    quantile: float
     cv_plan: CVPlan
     planned_row_count: int
     train_count: int
     test_count: int
-    panel: Panel | None
-    panel_keys: pd.DataFrame
+    keys: pd.DataFrame
     root: Path | None
 
     @property
@@ -89,8 +89,8 @@ class Dataset:
         else:
             table = take_rows(self.table, stored_indices)
         y = self._build_label_frame(label_indices).squeeze(axis=1)
-        rows = InputRows(table, stored_indices, self.panel_keys.iloc[stored_indices])
-        return FoldInput(rows, y, targets, self.vectorizer_config, self.panel, test_count)
+        rows = InputRows(table, stored_indices, self.keys.iloc[stored_indices])
+        return FoldInput(rows, y, targets, self.vectorizer_config, test_count)
 
     def _assign_inner_folds(self, train_indices: Array, original_count: int) -> Array:
         """Original rows stay out of the last inner folds, on which models choose their rounds."""
@@ -121,19 +121,14 @@ class Dataset:
         if interleaved_ids is not None:
             interleaved_ids = np.r_[interleaved_ids, inner_fold_ids[is_original]][is_labeled]
         label_indices = label_indices[is_labeled]
-        y = self.y[label_indices, index]
-        classes = np.empty(0, np.intp)
-        if schema.is_classification:
-            classes, y = np.unique(y.astype(np.intp), return_inverse=True)
+        objective, y, classes = schema.objective.restrict(self.y[label_indices, index])
         labels = TrainingTarget(
             y,
             None if self.sample_weight is None else self.sample_weight[label_indices, index],
-            class_count=len(classes),
-            uses_absolute_error=self.uses_absolute_error and not schema.is_classification,
+            objective,
             inner_fold_ids=inner_fold_ids[is_labeled],
             is_time_ordered=self.cv_plan.is_time_ordered,
             class_labels=tuple(schema.classes[class_index] for class_index in classes),
-            quantile=self.quantile,
             uses_all_rows=split.is_refit or self.cv_plan.is_time_ordered,
             interleaved_fold_ids=interleaved_ids,
             planned_row_count=self.planned_row_count,
@@ -144,8 +139,7 @@ class Dataset:
     def _build_label_frame(self, label_indices: Array) -> pd.DataFrame:
         columns = {}
         for schema, y in zip(self.targets, self.y[label_indices].T, strict=True):
-            is_integer = schema.is_classification and not np.isnan(y).any()
-            columns[schema.name] = y.astype(int) if is_integer else y
+            columns[schema.name] = y if np.isnan(y).any() else schema.cast_labels(y)
         return pd.DataFrame(columns)
 
 
@@ -177,7 +171,8 @@ def build_dataset(
         tuple(competition.settings.text),
         features.options,
     )
-    keeps_frame = keeps_frame or competition.panel is not None
+    key_columns = evaluator.targets[0].key_columns
+    keeps_frame = keeps_frame or bool(key_columns)
     pipeline = SharedFeaturePipeline(features, config, keeps_frame=keeps_frame)
     table = pipeline.fit_transform(competition.table, original_y, evaluator)
     y = evaluator.metric.to_training_scale(evaluator.y)
@@ -193,21 +188,13 @@ def build_dataset(
         y=y,
         row_weight=row_weight,
         sample_weight=_compute_sample_weight(evaluator.metric, y, row_weight),
-        uses_absolute_error=evaluator.metric.uses_absolute_error,
-        quantile=evaluator.metric.quantile,
         cv_plan=competition.cv_plan,
         planned_row_count=len(competition.cv_plan.median_split.train_indices) + original_count,
         train_count=len(competition.train_ids),
         test_count=len(competition.test_ids),
         root=root,
-        panel=competition.panel,
-        panel_keys=select_panel_keys(competition.table, competition.panel),
+        keys=competition.table[key_columns],
     )
-
-
-def select_panel_keys(table: pd.DataFrame, panel: Panel | None) -> pd.DataFrame:
-    """Return the series and time columns of `table`, or no columns without a `panel`."""
-    return table[panel.columns if panel else []]
 
 
 def build_featureless_dataset(competition: Competition) -> Dataset:
@@ -230,12 +217,12 @@ def _compute_row_weight(competition: Competition, original_count: int) -> Array 
 
 
 def _compute_sample_weight(metric: Metric, y: Array, row_weight: Array | None) -> Array | None:
-    if row_weight is None and not (metric.uses_relative_error or metric.is_class_balanced):
+    if row_weight is None and not (metric.relative_power or metric.is_class_balanced):
         return None
     row_weight = np.ones(len(y)) if row_weight is None else row_weight
     sample_weight = np.zeros(y.shape)
     for index, labels in enumerate(y.T):
         is_used = ~np.isnan(labels) & (row_weight > 0)
-        target = ScoringTarget(metric, labels[is_used], row_weight[is_used])
+        target = ScoringTarget(labels[is_used], row_weight[is_used], metric=metric)
         sample_weight[is_used, index] = target.compute_training_weights()
     return sample_weight

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.competition import Competition
 from oofkit.ensembles import (
     DEFAULT_ENSEMBLER,
@@ -15,11 +16,11 @@ from oofkit.ensembles import (
     FittedEnsemble,
     PostProcessing,
 )
-from oofkit.ensembles.links import is_probability_range
+from oofkit.ensembles.prediction_matrix import is_probability_range
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.hashing import compute_digest, digest_bytes, digest_source
-from oofkit.metrics import Array
-from oofkit.predictions import (
+from oofkit.progress import Progress
+from oofkit.store import (
     TEST_ONLY_METHOD,
     CorruptRecordError,
     Fingerprint,
@@ -29,7 +30,6 @@ from oofkit.predictions import (
     RecordKind,
     validate_record_name,
 )
-from oofkit.progress import Progress
 from oofkit.training.stored_ensembles import (
     StoredEnsembles,
     refuse_test_only,
@@ -105,8 +105,8 @@ class EnsembleBuilder(StoredEnsembles):
             raise OofkitError(f"weight must be above 0 and at most 1; got {weight}.")
         if not np.isfinite(test).all():
             raise OofkitError("The test-only file has missing values or infinities.")
-        is_classification = self.competition.evaluator.targets[0].is_classification
-        if is_classification and not is_probability_range(test.min(), test.max()):
+        has_probabilities = self.competition.evaluator.targets[0].objective.link == "logit"
+        if has_probabilities and not is_probability_range(test.min(), test.max()):
             raise OofkitError(
                 f"The test-only file ranges from {test.min():.3g} to {test.max():.3g}; "
                 "expected probabilities."
@@ -146,7 +146,7 @@ class EnsembleBuilder(StoredEnsembles):
         self._validate_name(name, members)
         fingerprint = Fingerprint(self.store.paths.root)
         fingerprint.add("options", (ensembler, with_features))
-        source_digest = digest_source("ensembles", "evaluation", "metrics")
+        source_digest = digest_source("ensembles", "evaluation", "metrics", "tasks")
         components = fingerprint.components | {"version of oofkit": source_digest}
         member_keys = {member.name: member.key for member in members}
         key = compute_digest(self.store.context, components, list(member_keys.items()))

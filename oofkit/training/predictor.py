@@ -6,16 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.competition import Competition, NewRows
 from oofkit.ensembles.parallel import map_in_threads
 from oofkit.errors import OofkitError, format_list, wrap_user_errors
 from oofkit.features.serialization import load_pipeline
 from oofkit.hashing import digest_bytes
-from oofkit.metrics import Array
 from oofkit.models import MODELS
 from oofkit.models.fold_pipeline import FeatureCache, InputRows
-from oofkit.predictions import PredictionRecord, RecordKind
-from oofkit.training.dataset import SHARED_PIPELINE_LABEL, select_panel_keys
+from oofkit.store import PredictionRecord, RecordKind
+from oofkit.training.dataset import SHARED_PIPELINE_LABEL
 from oofkit.training.stored_ensembles import StoredEnsembles
 from oofkit.training.trainer import Trainer
 from oofkit.training.worker_tasks import configure_libraries
@@ -163,8 +163,8 @@ class _SharedFeatures:
         if key not in self._outputs:
             pipeline = load_pipeline(shared_pipeline, self._root)
             output = pipeline.transform(self._table, self._competition.table, self._stored_indices)
-            panel_keys = select_panel_keys(self._table, self._competition.panel)
-            self._outputs[key] = (InputRows(output, self._stored_indices, panel_keys), {})
+            keys = self._table[self._competition.evaluator.targets[0].key_columns]
+            self._outputs[key] = (InputRows(output, self._stored_indices, keys), {})
         return self._outputs[key]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from oofkit.errors import OofkitError, wrap_user_errors
 from oofkit.features.serialization import try_serialize_pipeline
 from oofkit.models import Candidate
-from oofkit.predictions import PredictionRecord, RecordKind
+from oofkit.store import PredictionRecord, RecordKind
 from oofkit.training.tasks import FoldResult
 
 MAX_DEFINITION_BYTES = 2**18

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVSplit
 from oofkit.models import Candidate
-from oofkit.predictions import PredictionRecord
+from oofkit.store import PredictionRecord
 from oofkit.training.tasks import FoldResult
 
 logger = logging.getLogger("oofkit")

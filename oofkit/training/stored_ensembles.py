@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 import pandas as pd
 
+from oofkit.arrays import Array
 from oofkit.competition import Competition
 from oofkit.ensembles import (
     ENSEMBLERS,
@@ -27,8 +28,7 @@ from oofkit.errors import OofkitError
 from oofkit.features import Vectorizer
 from oofkit.features.serialization import try_serialize_pipeline
 from oofkit.file_io import ignore_read_only
-from oofkit.metrics import Array
-from oofkit.predictions import (
+from oofkit.store import (
     CorruptRecordError,
     PredictionRecord,
     Predictions,

@@ -12,7 +12,7 @@ from oofkit.execution import Allocation, Resources, Task
 from oofkit.features import Encoder, Features
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, fingerprint_features
-from oofkit.predictions import track_file_reads
+from oofkit.store import track_file_reads
 from oofkit.training.candidate_run import CandidateRun
 from oofkit.training.dataset import Dataset, build_dataset, build_featureless_dataset
 from oofkit.training.tasks import FoldResult, fit_fold

@@ -8,16 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.features import Encoder, FeatureMatrix, Features, FoldData
 from oofkit.features.serialization import serialize_pipeline, try_serialize_pipeline
-from oofkit.features.training_target import remove_target_offset
-from oofkit.metrics import Array
 from oofkit.models.base import FitOptions
 from oofkit.models.candidate import Candidate
-from oofkit.models.fold_pipeline import Encoding, FoldInput, FoldPipeline
-from oofkit.models.target_model import FitContext
+from oofkit.models.fold_pipeline import Encoding, FitContext, FoldInput, FoldPipeline
 from oofkit.training.dataset import Dataset
 
 
@@ -82,7 +80,7 @@ def encode_fold(
         if target.is_constant:
             encodings.append(None)
             continue
-        labels, _ = remove_target_offset(replace(target.labels, sample_weight=target.row_weight))
+        labels, _ = replace(target.labels, sample_weight=target.row_weight).remove_offset()
         fitted_encoder, columns = encoder.fit_transform(FoldData(matrix.take(target.rows), labels))
         encodings.append(Encoding(serialize_pipeline(fitted_encoder), columns))
     return EncodedFold(tuple(encodings))
@@ -152,7 +150,7 @@ def fit_fold(
     start_time = time.monotonic()
     seconds = min(candidate.seconds, time_limit_seconds) if candidate.seconds else math.inf
     options = FitOptions(threads=threads, device=device, deadline=start_time + seconds)
-    context = FitContext(options, candidate.fit_params.get(split.label, {}), dataset.panel)
+    context = FitContext(options, dataset.targets[0], candidate.fit_params.get(split.label, {}))
     pipeline = FoldPipeline()
     predictions = pipeline.fit_predict(
         candidate,

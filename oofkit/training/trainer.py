@@ -13,7 +13,7 @@ from oofkit.execution import ComputeConfig, DaskBackend, LocalBackend, Scheduler
 from oofkit.features import Features
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, Model
-from oofkit.predictions import PredictionRecord, PredictionStore
+from oofkit.store import PredictionRecord, PredictionStore
 from oofkit.training.candidate_run import ArtifactRun, CandidateRun
 from oofkit.training.naming import assign_unique_names
 from oofkit.training.reproduction import rebuild_candidate

@@ -10,8 +10,8 @@ from filelock import BaseFileLock, Timeout
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Scheduler, Task, TaskState
-from oofkit.predictions import PredictionStore
 from oofkit.progress import Progress
+from oofkit.store import PredictionStore
 from oofkit.training.candidate_run import CandidateRun
 from oofkit.training.results import TrainingResult, create_failure
 from oofkit.training.task_graph import TaskGraph

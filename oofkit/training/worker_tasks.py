@@ -15,7 +15,7 @@ from oofkit.errors import OofkitError, format_exception
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Allocation
 from oofkit.features.serialization import serialize_pipeline
-from oofkit.predictions import Fingerprint, track_file_reads
+from oofkit.store import Fingerprint, track_file_reads
 from oofkit.training.dataset import Dataset
 from oofkit.training.tasks import EncodedFold, FoldResult, encode_fold, fit_fold
 

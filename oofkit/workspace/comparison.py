@@ -8,9 +8,8 @@ from typing import override
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.score import ScoreDifference
 from oofkit.formatting import Table, format_number
-from oofkit.predictions.records import PredictionRecord
-from oofkit.predictions.staleness import list_changed_components
-from oofkit.predictions.store import PredictionStore
+from oofkit.store.records import PredictionRecord
+from oofkit.store.store import PredictionStore, list_changed_components
 
 MAX_LISTED_ITEMS = 12
 # Scores can be paired across a change of the feature columns, but not of these.

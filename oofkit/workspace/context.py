@@ -8,13 +8,13 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NoReturn
 
-import numpy as np
-
 from oofkit import competition as competitions
-from oofkit import models, predictions, search
+from oofkit import forecasting, kaggle, models, search
+from oofkit import store as predictions
+from oofkit.arrays import squeeze_outputs
 from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
-from oofkit.metrics import METRICS, Metric, TaskType, custom_metric, find_metric
+from oofkit.metrics import METRICS, Metric, custom_metric, find_metric
 from oofkit.paths import WorkspacePaths
 from oofkit.workspace.creation import confirm_options, revert_refused_options
 from oofkit.workspace.migrations import adopt_legacy_records, find_last_context, rescore_records
@@ -72,7 +72,7 @@ class ContextCache:
             competition = previous.competition
         else:
             if not is_read_only and competitions.read_settings(paths).original:
-                competitions.kaggle.download_original(paths)
+                kaggle.download_original(paths)
             competition = self._load_competition(
                 self._metric or recipe.metric, is_read_only=is_read_only
             )
@@ -145,7 +145,9 @@ class ContextCache:
         if self._metric or not RecipeDigests.compute(self._paths).metric:
             return self._load_competition(self._metric, is_read_only=True)
         settings = competitions.read_settings(self._paths, include_inferred=True)
-        return competitions.CompetitionLoader(self._paths).load(_make_placeholder_metric(settings))
+        return competitions.CompetitionLoader(self._paths, forecasting.Backtests()).load(
+            _make_placeholder_metric(settings)
+        )
 
     def _load_competition(
         self, metric: Metric | None, *, is_read_only: bool
@@ -154,7 +156,7 @@ class ContextCache:
         if paths.source_root_marker.exists():
             with ignore_read_only():
                 competitions.ingest_files(paths.root, paths)
-        loader = competitions.CompetitionLoader(paths)
+        loader = competitions.CompetitionLoader(paths, forecasting.Backtests())
         if is_read_only:
             return loader.load(metric)
         try:
@@ -181,10 +183,10 @@ class ContextCache:
             return metric.name, {}
         # Only a call shows which files the function reads. Scoring reports a call that fails.
         target = evaluator.scoring_targets[0]
-        decisions = target.y_true.copy()
-        if metric.prediction_type == "probability":
-            output_count = evaluator.targets[0].output_count
-            decisions = np.eye(output_count)[decisions] if output_count > 1 else decisions * 1.0
+        is_probability = metric.prediction_type == "probability"
+        decisions = (
+            squeeze_outputs(target.outputs).astype(float) if is_probability else target.y.copy()
+        )
         with predictions.track_file_reads() as files, suppress(Exception):
             target.score(decisions)
         if checksums := predictions.select_input_files(files, self._paths):
@@ -232,9 +234,9 @@ class ContextCache:
 
 def _make_placeholder_metric(settings: competitions.Settings) -> Metric:
     """Return a metric under which the targets parse as they did when `settings` were inferred."""
-    if settings.task in (TaskType.REGRESSION, None):
+    if settings.task in ("regression", None):
         return custom_metric(_refuse_scoring, greater_is_better=True, needs="value")
-    if settings.task == TaskType.ORDINAL:
+    if settings.task == "ordinal":
         return custom_metric(_refuse_scoring, greater_is_better=True, needs="level")
     if settings.format == "ranking":
         return find_metric("map@3")

@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oofkit import competition, search
+from oofkit import competition, forecasting, kaggle, search
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.formatting import format_command
@@ -67,7 +67,7 @@ def create_workspace(
     _store_options(paths, settings)
     has_metric = "metric" in settings or stored_settings.metric or paths.recipe_file.exists()
     if not has_metric and paths.download_marker.exists():
-        metric_name = competition.kaggle.fetch_metric_name(stored_settings.slug, paths)
+        metric_name = kaggle.fetch_metric_name(stored_settings.slug, paths)
         competition.write_settings(paths, {"metric": metric_name})
     return paths.root
 
@@ -81,7 +81,7 @@ def revert_refused_options(paths: WorkspacePaths, metric: Metric | None) -> bool
     is_refused = False
     try:
         with suppress(OofkitError):
-            competition.CompetitionLoader(paths).load(metric)
+            competition.CompetitionLoader(paths, forecasting.Backtests()).load(metric)
             is_refused = True
     finally:
         if not is_refused:
@@ -166,7 +166,7 @@ def _initialize_workspace(origin: competition.Source, paths: WorkspacePaths) -> 
         if paths.recipe_file.exists():
             write_bytes(paths.untrusted_recipe_marker, b"")
     if origin.path is None:
-        competition.kaggle.download_competition(origin.slug, paths)
+        kaggle.download_competition(origin.slug, paths)
     else:
         competition.ingest_files(origin.path, paths)
     if origin.path and origin.path != paths.root and is_workspace(origin.path):

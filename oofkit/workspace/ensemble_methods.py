@@ -5,9 +5,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oofkit import competition as competitions
-from oofkit import ensembles, submissions, training
-from oofkit import predictions as prediction_sets
+from oofkit import ensembles, kaggle, submissions, training
+from oofkit import store as prediction_sets
 from oofkit.workspace.arguments import validate_options
 from oofkit.workspace.base import WorkspaceBase
 from oofkit.workspace.results import Result
@@ -34,7 +33,7 @@ class EnsembleMethods(WorkspaceBase):
         """
         context = self._context
         estimate_error = partial(training.estimate_baseline_error, context.competition)
-        with competitions.kaggle.fetch_prediction_sources(paths) as local_paths:
+        with kaggle.fetch_prediction_sources(paths) as local_paths:
             results = prediction_sets.import_predictions(
                 context.competition,
                 context.store,

@@ -9,9 +9,9 @@ from typing import Any, Self
 from oofkit.file_io import read_json
 from oofkit.hashing import compute_digest, digest_file
 from oofkit.paths import WorkspacePaths
-from oofkit.predictions.input_files import compute_checksum
-from oofkit.predictions.records import PredictionRecord
-from oofkit.predictions.store import PredictionStore
+from oofkit.store.input_files import compute_checksum
+from oofkit.store.records import PredictionRecord
+from oofkit.store.store import PredictionStore
 from oofkit.workspace.stored_context import RecipeDigests
 
 # A change to one of these either changes another digest than `data`, or none.

@@ -18,8 +18,8 @@ from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.score import SCORE_VERSION
 from oofkit.file_io import ignore_read_only, read_json, write_bytes, write_json
 from oofkit.paths import WorkspacePaths
-from oofkit.predictions.records import RECORD_FORMAT, PredictionRecord, RecordKind
-from oofkit.predictions.store import CorruptRecordError, PredictionStore
+from oofkit.store.records import RECORD_FORMAT, PredictionRecord, RecordKind
+from oofkit.store.store import CorruptRecordError, PredictionStore
 from oofkit.workspace import format_1
 from oofkit.workspace.format_1 import LegacyState
 from oofkit.workspace.stored_context import RecipeDigests, StoredContext, compute_reader_digest

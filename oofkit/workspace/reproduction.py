@@ -9,9 +9,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oofkit import competition, features, predictions, submissions, training
+from oofkit import competition, features, submissions, training
+from oofkit import store as predictions
 from oofkit.metrics import Metric
-from oofkit.predictions.records import PredictionRecord, RecordKind
+from oofkit.store.records import PredictionRecord, RecordKind
 from oofkit.workspace.context import WorkspaceContext
 
 SCRIPT_TEMPLATE = Path(__file__).with_name("reproduce.py.txt")

@@ -7,8 +7,8 @@ from typing import Any, Self
 from oofkit.errors import format_list
 from oofkit.evaluation import ScoreDifference
 from oofkit.formatting import Table, format_number, format_size
-from oofkit.predictions import PredictionRecord, PredictionStore, RecordKind
 from oofkit.search import explain_record_name
+from oofkit.store import PredictionRecord, PredictionStore, RecordKind
 from oofkit.workspace.comparison import list_earlier_versions
 
 MAX_LISTED_FEATURES = 40

@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from contextlib import suppress
 
-from oofkit import ensembles, predictions, submissions
+from oofkit import ensembles, submissions
+from oofkit import store as predictions
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_json
 from oofkit.hashing import compute_digest

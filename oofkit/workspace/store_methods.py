@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
-from oofkit import predictions as prediction_sets
 from oofkit import report as reports
+from oofkit import store as prediction_sets
 from oofkit import submissions
 from oofkit.errors import make_unknown_name_error
 from oofkit.workspace.base import WorkspaceBase

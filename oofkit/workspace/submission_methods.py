@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from oofkit import competition as competitions
 from oofkit import evaluation, submissions, training
-from oofkit import predictions as prediction_sets
+from oofkit import store as prediction_sets
 from oofkit.errors import OofkitError
 from oofkit.workspace.store_methods import StoreMethods
 

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import create_workspace, make_tables, read_submission
-from panels import make_panel, split_panel
+from panels import get_panel, make_panel, split_panel
 
 from oofkit import Workspace
 
@@ -72,7 +72,7 @@ def test_forecast_with_date_parts_predicts_new_rows():
     )
     workspace = create_workspace((train, test, tables[2]), "mae")
     workspace.train("seasonal-linear")
-    assert workspace.competition.panel.columns == ["shop", "item", "year+month"]
+    assert get_panel(workspace.competition).columns == ["shop", "item", "year+month"]
     assert workspace.predict(test).y.tolist() == pytest.approx(
         read_submission(workspace).y.astype(float).tolist(), rel=1e-5
     )

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import create_workspace, make_tables, make_workspace
+from panels import get_panel
 from sklearn.model_selection import StratifiedKFold
 
 from oofkit import OofkitError, Workspace
@@ -52,7 +53,7 @@ def test_folds_with_later_test_follow_time(name, values):
     assert competition.settings.folds.column == name
     assert competition.cv_plan.is_time_ordered
     assert competition.folds[299] == 4
-    assert competition.panel is None
+    assert get_panel(competition) is None
 
 
 @pytest.mark.parametrize("test_count", [4, 30])

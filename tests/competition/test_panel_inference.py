@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import create_workspace
-from panels import make_panel, split_panel
+from panels import get_panel, make_panel, split_panel
 
 from oofkit import Workspace
 
@@ -37,11 +37,11 @@ def test_series_keys_with_ragged_rows_and_other_columns_are_minimal():
     table["weekday"] = table.date.dt.day_of_week
     is_late = (table.shop == "south") & (table.date < "2019-03-01")
     table = table[~is_late].sample(frac=0.7, random_state=0)
-    assert load_panel(table).panel.series_columns == ("shop", "item")
+    assert get_panel(load_panel(table)).series_columns == ("shop", "item")
 
 
 def test_backtest_with_step_numbers_has_unitless_frequency():
-    panel = load_panel(make_panel().assign(date=lambda table: table.id // 6)).panel
+    panel = get_panel(load_panel(make_panel().assign(date=lambda table: table.id // 6)))
     assert (str(panel.frequency), panel.horizon) == ("1", 14)
 
 
@@ -49,7 +49,7 @@ def test_backtest_with_mistyped_date_ignores_that_row():
     table = make_panel()
     table.loc[30, "date"] = pd.Timestamp("1919-01-06")
     competition = load_panel(table)
-    assert competition.panel.horizon == 14
+    assert get_panel(competition).horizon == 14
     assert all(30 not in split.train_indices for split in competition.cv_plan)
 
 
@@ -62,7 +62,7 @@ def test_backtest_with_short_history_has_fewer_origins_and_says_so():
 def test_backtest_with_declared_horizon_infers_the_rest():
     settings = 'folds = { kind = "time", column = "date", horizon = 7, count = 3 }\n'
     competition = load_panel(make_panel(), settings=settings)
-    assert competition.panel.series_columns == ("shop", "item")
+    assert get_panel(competition).series_columns == ("shop", "item")
     assert np.bincount(competition.folds + 1)[1:].tolist() == [42, 42, 42]
 
 
@@ -76,6 +76,6 @@ def test_backtest_with_declared_horizon_infers_the_rest():
 )
 def test_time_ordered_table_without_series_keeps_time_folds(change, metric):
     competition = load_panel(change(make_panel()), metric=metric)
-    assert competition.panel is None
+    assert get_panel(competition) is None
     assert competition.cv_plan.is_time_ordered
     assert not competition.cv_plan.is_backtest

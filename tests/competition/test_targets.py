@@ -5,7 +5,7 @@ import pytest
 from helpers import create_workspace, make_tables, read_submission
 
 from oofkit import OofkitError
-from oofkit.submissions.validation import validate_submission
+from oofkit.submissions.csv_writer import validate_submission
 
 
 def load_labels(counts, metric, sample_value=0.5, sample_name="y", name="y", settings=""):

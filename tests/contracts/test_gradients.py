@@ -5,16 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from model_data import fit_model, make_matrix, make_signal_target
-from prediction_data import make_members
+from prediction_data import make_members, make_scoring_target
 
-from oofkit.ensembles.links import to_logits
+from oofkit.arrays import to_logits
+from oofkit.ensembles.linear_stacking import StackObjective
 from oofkit.ensembles.prediction_matrix import PredictionMatrix
-from oofkit.ensembles.stack_objective import StackObjective
 from oofkit.evaluation import CVPlan
-from oofkit.metrics import ScoringTarget, find_metric
-from oofkit.models.network import Network
-from oofkit.models.numerics import apply_link, compute_loss, squeeze_outputs
-from oofkit.models.zoo.mlp import _compute_output_gradient
+from oofkit.metrics import find_metric
+from oofkit.models.zoo.mlp import Network, _compute_output_gradient
 
 
 def differentiate(function, point, step):
@@ -25,11 +23,11 @@ def differentiate(function, point, step):
 def make_stack_objective(metric, task):
     oof, y = make_members(task, 200, 3)
     is_classification = task != "regression"
-    values = np.array([to_logits(v) if is_classification else v for v in oof.values()])
+    values = np.array([to_logits(v, 1e-5) if is_classification else v for v in oof.values()])
     plan = CVPlan((np.arange(200) % 4)[None])
     matrix = PredictionMatrix(values, "logit" if is_classification else "plain", cv_plan=plan)
     rng = np.random.default_rng(0)
-    target = ScoringTarget(find_metric(metric), y, rng.uniform(0.5, 2, 200))
+    target = make_scoring_target(find_metric(metric), y, rng.uniform(0.5, 2, 200))
     return StackObjective(matrix, target), rng.uniform(0.1, 0.5, 3 + matrix.output_count)
 
 
@@ -69,7 +67,7 @@ def test_network_gradient_matches_finite_differences(class_count):
 
     def compute_objective(point):
         outputs = Network(sizes, point).forward(X.values, masks)[-1]
-        loss = compute_loss(target, squeeze_outputs(apply_link(outputs, class_count)))
+        loss = target.compute_loss(target.objective.from_margin(outputs))
         return loss / (1 if class_count else 2) + sparsity * np.abs(point[:3]).sum()
 
     network = Network(sizes, parameters)

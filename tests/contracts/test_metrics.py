@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 import pytest
+from prediction_data import make_scoring_target
 from scipy import stats
 from sklearn import metrics as sk
 
-from oofkit.metrics import ScoringTarget, find_metric, list_metric_names
+from oofkit.metrics import find_metric, list_metric_names
 
 METRIC_NAMES = [*list_metric_names(), "map@1", "map@12", "map@40", "fbeta@0.5", "pinball@0.25"]
 
@@ -109,7 +110,7 @@ def draw_decisions(metric, rng, is_coarse):
     if metric.prediction_type == "probability":
         return y, probabilities[:, 1] if class_count == 2 else probabilities
     if metric.prediction_type == "ranking":
-        return y, ScoringTarget(metric, y).fit_decision_rule(probabilities)(probabilities)
+        return y, make_scoring_target(metric, y).fit_decision_rule(probabilities)(probabilities)
     if metric.prediction_type == "level":
         return y**2 + 3, probabilities.argmax(axis=1) ** 2 + 3
     return y, probabilities.argmax(axis=1)
@@ -135,7 +136,7 @@ def test_metric_random_input_matches_reference(name, weighting):
 def test_metric_perfect_predictions_have_lower_loss(name):
     metric = find_metric(name)
     y = np.arange(60) % 2
-    target = ScoringTarget(metric, y + 1.0 if metric.prediction_type == "value" else y)
+    target = make_scoring_target(metric, y + 1.0 if metric.prediction_type == "value" else y)
     predictions = target.y_true.astype(float)
     rule = pickle.loads(pickle.dumps(target.fit_decision_rule(predictions)))
     assert target.compute_loss(rule(predictions)) < target.compute_loss(rule(predictions[::-1]))
@@ -150,7 +151,7 @@ def test_metric_name_and_aliases_resolve_to_it(name):
 @pytest.mark.parametrize("offset", [0, -0.5])
 def test_score_subsets_auc_with_ties_equals_scoring_each_subset(offset):
     rng = np.random.default_rng(0)
-    target = ScoringTarget(find_metric("auc"), rng.integers(0, 2, 200))
+    target = make_scoring_target(find_metric("auc"), rng.integers(0, 2, 200))
     scores = rng.random(200, np.float32).round(1) + offset
     subsets = [np.arange(50), np.arange(0, 200, 3), np.flatnonzero(target.y_true), np.arange(0)]
     expected = [target.score_subset(scores, indices) for indices in subsets]

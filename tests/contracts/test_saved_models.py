@@ -11,7 +11,7 @@ from model_candidates import ALL_ENCODERS, LEARNERS, TWO_FOLDS, make_candidates
 
 from oofkit import Candidate, features
 from oofkit.ensembles import ENSEMBLERS
-from oofkit.features.columns import VectorizerOption
+from oofkit.features.base import VectorizerOption
 
 PREDICT_SCRIPT = """
 import logging, numpy, oofkit, pandas

@@ -5,13 +5,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from prediction_data import make_members
+from prediction_data import make_members, make_scoring_target
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 from sklearn.metrics import max_error
 
 from oofkit import blend, custom_metric, hill_climb
-from oofkit.metrics import METRICS, ScoringTarget
+from oofkit.metrics import METRICS
 
 CASES = [
     ("auc", "binary"),
@@ -42,7 +42,7 @@ def climb_naively(oof, compute_loss, steps=100, stop_early=True):
 
 
 def make_loss(metric, y, weights=None):
-    target = ScoringTarget(METRICS[metric], y, weights)
+    target = make_scoring_target(METRICS[metric], y, weights)
     if metric != "accuracy":
         return target.compute_loss
     return lambda p: target.compute_loss(p.argmax(axis=1) if p.ndim == 2 else p > 0.5)

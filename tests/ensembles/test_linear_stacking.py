@@ -128,7 +128,7 @@ def test_linear_stack_backtest_is_convex_and_ignores_a_level_error():
 def test_linear_stack_sampled_hessians_match_exact_ones(task, metric, monkeypatch):
     oof, y = make_members(task, 6000)
     expected_score = linear_stack(oof, y, metric=metric).held_out.value
-    monkeypatch.setattr("oofkit.ensembles.stack_objective.MIN_HESSIAN_ROWS", 1000)
+    monkeypatch.setattr("oofkit.ensembles.linear_stacking.MIN_HESSIAN_ROWS", 1000)
     monkeypatch.setattr("oofkit.ensembles.linear_stacking.MAX_START_ROWS", 500)
     score = linear_stack(oof, y, metric=metric).held_out.value
     assert score == pytest.approx(expected_score, rel=5e-4)

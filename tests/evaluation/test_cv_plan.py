@@ -3,7 +3,8 @@
 import numpy as np
 from prediction_data import make_time_plan
 
-from oofkit.evaluation import INNER_FOLD_COUNT, CVPlan
+from oofkit.evaluation import CVPlan
+from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 
 def test_cv_plan_repeats_yield_complementary_splits_with_unique_labels():

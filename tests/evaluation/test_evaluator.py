@@ -2,12 +2,17 @@
 
 import numpy as np
 import pytest
-from prediction_data import make_calibrated_predictions, make_evaluator, make_time_plan
+from prediction_data import (
+    make_calibrated_predictions,
+    make_evaluator,
+    make_scoring_target,
+    make_time_plan,
+)
 from sklearn.metrics import mean_absolute_error, root_mean_squared_log_error
 
 from oofkit import OofkitError, custom_metric
 from oofkit.evaluation import CVPlan
-from oofkit.metrics import METRICS, ScoringTarget
+from oofkit.metrics import METRICS
 
 
 def test_score_several_targets_is_mean_over_oof_rows():
@@ -41,7 +46,9 @@ def test_score_random_labels_threshold_is_cross_fitted():
         y = rng.integers(2, size=100)
         probabilities = rng.random(100)
         cv_scores.append(make_evaluator("mcc", y).score(probabilities[:, None]).value)
-        in_sample_scores.append(ScoringTarget(METRICS["mcc"], y).score_in_sample(probabilities))
+        in_sample_scores.append(
+            make_scoring_target(METRICS["mcc"], y).score_in_sample(probabilities)
+        )
     assert abs(np.mean(cv_scores)) < 0.05
     assert np.mean(in_sample_scores) > 0.1
 

@@ -12,14 +12,16 @@ from oofkit.features import (
     FeatureMatrix,
     FoldData,
     TargetEncoding,
-    TrainingTarget,
 )
+from oofkit.tasks import Logistic, TrainingTarget
 
 
 def make_shop_fold(y, sample_weight=None):
     matrix = FeatureMatrix.from_columns({"shop": np.arange(len(y)) % 5}, len(y), {"shop": 5})
     inner_fold_ids = np.arange(len(y)) // 10 % 10
-    return FoldData(matrix, TrainingTarget(y, sample_weight, 2, False, inner_fold_ids))
+    return FoldData(
+        matrix, TrainingTarget(y, sample_weight, Logistic(), inner_fold_ids=inner_fold_ids)
+    )
 
 
 @pytest.mark.parametrize("encoder", [Crosses(), CategoryPairs(), Arithmetic()], ids=repr)
@@ -61,5 +63,5 @@ def test_crosses_finds_a_weak_cross_behind_copies_of_a_strong_one():
     effects = rng.normal(size=(2, 20, 20))
     y = 3 * effects[0, day, month] + effects[1, shop, item]
     matrix = FeatureMatrix.from_columns(columns, len(y), dict.fromkeys(columns, 20))
-    fold = FoldData(matrix, TrainingTarget(y, None, 0, False, np.arange(len(y)) % 10))
+    fold = FoldData(matrix, TrainingTarget(y, inner_fold_ids=np.arange(len(y)) % 10))
     assert "item × shop target" in Crosses().fit_transform(fold)[1].names

@@ -15,12 +15,12 @@ from oofkit.features import (
     TextEmbeddings,
     TextNgrams,
     TextScores,
-    TrainingTarget,
     Vectorizer,
     find_text_columns,
     text,
 )
 from oofkit.features.vectorizer import VectorizerConfig
+from oofkit.tasks import Logistic, TrainingTarget
 
 WORDS = ["".join(letters) for letters in np.random.default_rng(0).choice([*"aeéklnrs"], (120, 6))]
 
@@ -104,7 +104,14 @@ def test_text_scores_ignore_labels_of_the_same_and_of_later_inner_folds(is_time_
         TextScores()
         .fit_transform(
             FoldData(
-                matrix, TrainingTarget(labels, None, 2, False, inner_fold_ids, is_time_ordered)
+                matrix,
+                TrainingTarget(
+                    labels,
+                    None,
+                    Logistic(),
+                    inner_fold_ids=inner_fold_ids,
+                    is_time_ordered=is_time_ordered,
+                ),
             )
         )[1]
         .values[:, 0]

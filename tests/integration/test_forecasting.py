@@ -4,11 +4,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import create_workspace, make_workspace
-from panels import make_panel, split_panel
+from panels import get_panel, make_panel, split_panel
 from sklearn.linear_model import Ridge
 
 from oofkit import Candidate, OofkitError
-from oofkit.features import LagFeatures
+from oofkit.forecasting.history import LagFeatures
 
 PARAMS = {"rounds": 30, "learning_rate": 0.2, "num_leaves": 8}
 CANDIDATES = [
@@ -66,7 +66,7 @@ def test_lag_features_of_a_training_row_ignore_current_and_later_targets():
     frames = []
     for y in (competition.y, np.where(X.index < 600, competition.y, 0)):
         transformer = LagFeatures()
-        transformer.set_panel(competition.panel)
+        transformer.set_panel(get_panel(competition))
         frames.append(transformer.fit(X, y).transform(X))
     pd.testing.assert_frame_equal(frames[0][:618], frames[1][:618])
     assert not frames[0][618:].equals(frames[1][618:])

@@ -4,11 +4,10 @@ from functools import partial
 
 import numpy as np
 import pytest
-from prediction_data import make_calibrated_predictions, make_evaluator
+from prediction_data import make_calibrated_predictions, make_evaluator, make_scoring_target
 from sklearn.metrics import f1_score, mean_absolute_error
 
 from oofkit import OofkitError, custom_metric, hill_climb
-from oofkit.metrics import ScoringTarget
 
 make_error_metric = partial(custom_metric, greater_is_better=False, needs="value")
 
@@ -25,17 +24,17 @@ def test_custom_metric_asymmetric_cost_gets_its_threshold(sign):
 
     y, probabilities = make_calibrated_predictions(20_000)
     metric = custom_metric(compute_cost, greater_is_better=sign < 0, needs="label")
-    rule = ScoringTarget(metric, y).fit_decision_rule(probabilities)
+    rule = make_scoring_target(metric, y).fit_decision_rule(probabilities)
     assert rule(np.array([0.05, 0.16])).tolist() == [0, 1]
 
 
 def test_custom_metric_fractional_weights_are_passed_or_refused():
     y, predictions, weights = np.array([[1.0, 2.0], [2.0, 5.0], [1.5, 0.5]])
     weighted_metric = make_error_metric(mean_absolute_error)
-    assert ScoringTarget(weighted_metric, y, weights).score(predictions) == 1.5
+    assert make_scoring_target(weighted_metric, y, weights).score(predictions) == 1.5
     unweighted_metric = make_error_metric(lambda a, b: abs(a - b).mean())
     with pytest.raises(OofkitError, match="`sample_weight` parameter"):
-        ScoringTarget(unweighted_metric, y, weights).score(predictions)
+        make_scoring_target(unweighted_metric, y, weights).score(predictions)
 
 
 def test_custom_metric_unknown_needs_suggests_closest():
@@ -58,7 +57,7 @@ def test_custom_metric_columns_set_the_threshold():
 
     y, probabilities = make_calibrated_predictions(20_000)
     metric = custom_metric(compute_cost, greater_is_better=False, needs="label", columns=["amount"])
-    target = ScoringTarget(metric, y, columns={"amount": np.full(len(y), 9)})
+    target = make_scoring_target(metric, y, columns={"amount": np.full(len(y), 9)})
     assert target.fit_decision_rule(probabilities)(np.array([0.05, 0.16])).tolist() == [0, 1]
 
 

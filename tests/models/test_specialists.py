@@ -9,6 +9,7 @@ from model_data import fit_model, make_target
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oofkit.features import FeatureMatrix
+from oofkit.tasks import Quantile
 
 
 def make_numeric_matrix(values):
@@ -110,7 +111,7 @@ def test_fit_pinball_follows_a_spread_that_depends_on_a_feature(name):
     values = rng.uniform(size=(1200, 1))
     is_wide = values[:, 0] > 0.5
     y = rng.normal(size=1200) * np.where(is_wide, 4, 1)
-    target = replace(make_target(y), uses_absolute_error=True, quantile=0.9)
+    target = replace(make_target(y), objective=Quantile(0.9))
     X = make_numeric_matrix(values)
     is_covered = y <= fit_model(name, X, target).predict(X)
     assert is_covered[is_wide].mean() == pytest.approx(0.9, abs=0.07)

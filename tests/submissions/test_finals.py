@@ -1,7 +1,7 @@
 """The choice of two finals from the leaderboard."""
 
 from oofkit.evaluation import Score
-from oofkit.predictions import PredictionRecord, RecordKind
+from oofkit.store import PredictionRecord, RecordKind
 from oofkit.submissions import suggest_finals
 
 

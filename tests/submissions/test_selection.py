@@ -3,7 +3,7 @@
 import numpy as np
 from prediction_data import make_evaluator
 
-from oofkit.predictions import PredictionRecord, RecordKind
+from oofkit.store import PredictionRecord, RecordKind
 from oofkit.submissions import select_record
 
 ROW_COUNT = 400

@@ -9,7 +9,7 @@ from helpers import make_workspace
 from oofkit import OofkitError
 from oofkit.ensembles import Blend, HillClimbing, LinearStack, PostProcessing, XGBoostStack
 from oofkit.paths import WorkspacePaths
-from oofkit.predictions import PredictionRecord, Predictions, PredictionStore, RecordKind
+from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training import EnsembleBuilder
 
 

@@ -13,7 +13,7 @@ from helpers import get_leaderboard_names, make_workspace
 
 from oofkit import Workspace
 from oofkit.hashing import compute_digest, digest_bytes
-from oofkit.predictions import fingerprint
+from oofkit.store import fingerprint
 
 FIXTURES_DIRECTORY = Path(__file__).parents[1] / "workspaces"
 FIXTURE_NAMES = [

@@ -7,13 +7,12 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oofkit.competition.readers.parsers import mask_missing_markers, match_pattern
+from oofkit.competition.readers.parsers import DAY_SECONDS, mask_missing_markers, match_pattern
 from oofkit.errors import OofkitError
 
 DAY_FIRST = "day-first"
 MONTH_FIRST = "month-first"
 YEAR_FIRST = "year-first"
-DAY_SECONDS = 86_400
 MONTHS_PER_YEAR = 12
 MAX_DAYS_PER_MONTH = 31
 MIN_DAYS_PER_MONTH = 28

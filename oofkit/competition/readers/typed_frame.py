@@ -9,22 +9,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oofkit.competition.readers import parsers
-from oofkit.competition.readers.cells import ColumnCells
 from oofkit.competition.readers.column_types import (
+    ColumnCells,
     ColumnType,
     DateType,
     MarkedType,
     NumberType,
     StringType,
+    infer_column_type,
+    infer_markers,
+    infer_native_type,
     is_date,
     is_numeric,
 )
 from oofkit.competition.readers.source_table import SourceTable
-from oofkit.competition.readers.type_inference import (
-    infer_column_type,
-    infer_markers,
-    infer_native_type,
-)
 from oofkit.errors import format_list
 
 MAX_EXACT_FLOAT_INTEGER = 2**53

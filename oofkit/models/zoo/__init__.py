@@ -6,9 +6,10 @@ Every module of this package is imported, so a new model needs no other edit.
 import importlib
 import pkgutil
 
-from oofkit.models.registry import MODELS, find_model, register_model
+from oofkit.models.base import MODELS, find_model, register_model
 
 __all__ = ["MODELS", "find_model", "register_model"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
+importlib.import_module("oofkit.forecasting.statistical")

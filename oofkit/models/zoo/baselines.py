@@ -4,10 +4,10 @@ from typing import override
 
 import numpy as np
 
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import BINARY_CLASS_COUNT, Array
-from oofkit.models.base import Model, ResourceProfile
-from oofkit.models.registry import register_model
+from oofkit.arrays import Array, squeeze_outputs
+from oofkit.features import FeatureMatrix
+from oofkit.models.base import Model, ResourceProfile, register_model
+from oofkit.tasks import TrainingTarget
 
 
 @register_model
@@ -17,16 +17,13 @@ class Constant(Model):
     name = "constant"
     library = "numpy"
     resources = ResourceProfile(runs_in_process=True)
+    is_adaptable = False
 
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
-        weights = target.sample_weight
-        if target.uses_absolute_error:
-            self._value = np.quantile(
-                target.y, [target.quantile], weights=weights, method="inverted_cdf"
-            )
-        else:
-            self._value = np.average(target.outputs, axis=0, weights=weights)
+        self.select_objective(target)
+        weights = np.ones(len(target.y)) if target.sample_weight is None else target.sample_weight
+        self._value = target.objective.fit_constant(target.y, weights)
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
@@ -42,14 +39,12 @@ class PassthroughModel(Model):
     name = "rule"
     library = "numpy"
     allows_target_offset = False
+    is_adaptable = False
 
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
-        self._class_count = target.class_count
+        self.select_objective(target)
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        values = X.values[:, 0]
-        if self._class_count > BINARY_CLASS_COUNT:
-            return np.eye(self._class_count)[values.astype(np.intp)]
-        return values
+        return squeeze_outputs(self.objective.encode_outputs(X.values[:, 0]))

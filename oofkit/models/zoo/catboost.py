@@ -7,11 +7,11 @@ from typing import Any, ClassVar, override
 import numpy as np
 import pandas as pd
 
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import FitOptions
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix
+from oofkit.models.base import FitOptions, register_model
 from oofkit.models.boosting import ALIASES, Booster
-from oofkit.models.registry import register_model
+from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
 ROUND_DEPENDENT_PARAMS = ("leaf_estimation_iterations", "max_ctr_complexity")
 """CatBoost changes the defaults of these when it is asked for fewer than 200 rounds."""
@@ -32,7 +32,13 @@ class CatBoost(Booster):
     name = "catboost"
     library = "catboost"
     resources = replace(Booster.resources, min_gpu_rows=50_000)
-    objectives = ("RMSE", "MAE", "Logloss", "MultiClass")
+    objectives: ClassVar = {
+        SquaredError: "RMSE",
+        AbsoluteError: "MAE",
+        Logistic: "Logloss",
+        Softmax: "MultiClass",
+        Quantile: lambda loss: {"objective": f"Quantile:alpha={loss.quantile}"},
+    }
     logit_objectives = ("CrossEntropy", "Focal")
     defaults: ClassVar = {
         "learning_rate": 0.06,
@@ -66,10 +72,6 @@ class CatBoost(Booster):
     def is_interruptible(self) -> bool:
         """CatBoost supports no callbacks on a GPU."""
         return self.options.device == "cpu"
-
-    @override
-    def get_quantile_params(self, quantile: float) -> dict[str, Any]:
-        return {"objective": f"Quantile:alpha={quantile}"}
 
     @override
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:

@@ -1,22 +1,33 @@
 """Gaussian-process regression and classification, with a learned scale and warp per feature."""
 
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, override
 
 import numpy as np
 
-from oofkit.features import FeatureMatrix, NumericPreprocessor, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import Model
-from oofkit.models.calibration import OutputCalibrator
-from oofkit.models.laplace import fit_laplace
-from oofkit.models.local_kernel import Cell, Split, solve_in_cells
+from oofkit.arrays import Array, from_logits
+from oofkit.features import FeatureMatrix, NumericPreprocessor
+from oofkit.models.base import Model, register_model
 from oofkit.models.numerics import (
+    OutputCalibrator,
     OutputScaler,
     compute_distances,
     normalize_weights,
     predict_in_chunks,
+    solve_kernel_system,
 )
-from oofkit.models.registry import register_model
+from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
+
+type Covariance = Callable[[Array, Array], Array]
+
+CHILD_FRACTION = 0.58
+"""The fraction of a cell's rows in each half. The overlap gives the boundary its neighbors."""
+
+AMPLITUDES = (2, 6, 20, 60, 200)
+MAX_NEWTON_STEPS = 8
+LOGIT_TOLERANCE = 0.5
+MIN_VARIANCE = 1e-5
 
 CHUNK_ROWS = 5000
 COVARIANCE_CHUNK_ROWS = 64
@@ -39,6 +50,132 @@ KERNEL_PRIOR_SCALES = np.array([1.5, 1.5, 2.0, 1.0, 2.5])
 """The normal priors of the logarithms of the fields of `_Kernel`."""
 KERNEL_STEP = 0.3
 """The optimizer's unit for the kernel's parameters, to which the likelihood is most sensitive."""
+
+
+@dataclass(frozen=True)
+class Cell:
+    """A range of the support rows, with which the points in a region are predicted."""
+
+    rows: slice = field(default_factory=lambda: slice(None))
+
+    def predict(
+        self, points: Array, support: Array, coefficients: Array, covariance: Covariance
+    ) -> Array:
+        """Return the `(points, outputs)` predictions."""
+        return np.asarray(covariance(points, support[self.rows]) @ coefficients[self.rows])
+
+
+@dataclass(frozen=True)
+class Split:
+    """Sends each point to one of two regions, by its projection on `direction`."""
+
+    direction: Array
+    threshold: float
+    children: tuple[Cell | Split, ...]
+
+    def predict(
+        self, points: Array, support: Array, coefficients: Array, covariance: Covariance
+    ) -> Array:
+        """Return the `(points, outputs)` predictions."""
+        outputs = np.empty((len(points), coefficients.shape[1]))
+        is_lower = points @ self.direction <= self.threshold
+        for child, mask in zip(self.children, (is_lower, ~is_lower), strict=True):
+            if mask.any():
+                outputs[mask] = child.predict(points[mask], support, coefficients, covariance)
+        return outputs
+
+
+def solve_in_cells(
+    points: Array, outputs: Array, noise: Array, covariance: Covariance, max_cell_rows: int
+) -> tuple[Cell | Split, Array, Array, Array]:
+    """Halve the rows along their principal axis until the cells are small, and solve each cell.
+
+    Returns
+    -------
+    partition : Cell or Split
+        Predicts from the next two arrays.
+    support, coefficients : ndarray of shape (support_rows, dimensions) and (support_rows, outputs)
+        The rows of every cell, in order.
+    loo_outputs : ndarray of shape (rows, outputs)
+        Leave-one-out predictions.
+    """
+    cell_indices: list[Array] = []
+    cell_coefficients = []
+    loo_outputs = np.empty_like(outputs)
+
+    def build_partition(indices: Array, is_inside: Array) -> Cell | Split:
+        values = points[indices]
+        child_count = int(CHILD_FRACTION * len(indices))
+        if len(indices) <= max_cell_rows or 2 * child_count < len(indices):
+            coefficients, predictions = solve_kernel_system(
+                covariance(values, values), outputs[indices], noise[indices]
+            )
+            loo_outputs[indices[is_inside]] = predictions[is_inside]
+            start = sum(map(len, cell_indices))
+            cell_indices.append(indices)
+            cell_coefficients.append(coefficients)
+            return Cell(slice(start, start + len(indices)))
+        centered = values - values.mean(axis=0)
+        direction = np.linalg.eigh(centered.T @ centered).eigenvectors[:, -1]
+        projections = values @ direction
+        order = np.argsort(projections, kind="stable")
+        is_lower = np.arange(len(order)) < len(order) // 2
+        children = tuple(
+            build_partition(indices[order[part]], (is_inside[order] & mask)[part])
+            for part, mask in (
+                (slice(child_count), is_lower),
+                (slice(-child_count, None), ~is_lower),
+            )
+        )
+        return Split(direction, float(np.median(projections)), children)
+
+    partition = build_partition(np.arange(len(points)), np.ones(len(points), bool))
+    support = points[np.concatenate(cell_indices)]
+    return partition, support, np.concatenate(cell_coefficients), loo_outputs
+
+
+def fit_laplace(gram: Array, target: TrainingTarget) -> tuple[Array, OutputCalibrator]:
+    """Return the `(rows, outputs)` kernel coefficients and their calibrator.
+
+    The kernel's amplitude is raised until the approximate leave-one-out loss rises.
+    """
+    scaler = OutputScaler.fit(target)
+    frequencies = np.clip(scaler.mean, MIN_VARIANCE, 1 - MIN_VARIANCE)
+    prior_logits = np.log(frequencies / (1 - frequencies))
+    weights = normalize_weights(target)
+    logits = np.zeros(target.outputs.T.shape)
+    best_loss = np.inf
+    for amplitude in AMPLITUDES:
+        modes = [
+            _find_mode(amplitude * gram, y, weights, prior_logit, class_logits)
+            for y, prior_logit, class_logits in zip(
+                target.outputs.T, prior_logits, logits, strict=True
+            )
+        ]
+        coefficients, loo_logits = np.concatenate(modes, axis=2)
+        calibrator = OutputCalibrator(scaler).fit(loo_logits, target)
+        loss = target.compute_loss(calibrator.transform(loo_logits))
+        if loss > best_loss:
+            break
+        best_loss = loss
+        best_fit = amplitude * coefficients, calibrator
+    return best_fit
+
+
+def _find_mode(
+    gram: Array, y: Array, weights: Array, prior_logit: float, logits: Array
+) -> tuple[Array, Array]:
+    """Update `logits` in place by Newton's method. Return the last step's kernel regression."""
+    for _ in range(MAX_NEWTON_STEPS):
+        probabilities = from_logits(logits + prior_logit)
+        variances = np.maximum(probabilities * (1 - probabilities), MIN_VARIANCE)
+        responses = logits + (y - probabilities) / variances
+        solution = solve_kernel_system(gram, responses[:, None], 1 / (weights * variances))
+        step = gram @ solution[0][:, 0] - logits
+        logits += step
+        if np.abs(step).max() < LOGIT_TOLERANCE:
+            break
+    return solution
 
 
 class _Kernel(NamedTuple):
@@ -130,6 +267,7 @@ class GaussianProcess(Model):
     name = "gaussian-process"
     library = "scipy"
     accepts_multiple_targets = True
+    objectives: ClassVar = {SquaredError: "exact", Quantile: "exact", ClassObjective: "laplace"}
     defaults: ClassVar = {
         "iterations": 25,
         "tuning_rows": 1000,
@@ -165,7 +303,7 @@ class GaussianProcess(Model):
         points = predict_in_chunks(self._embed_rows, X, CHUNK_ROWS)
         covariance = self._kernel.compute_covariance
         laplace_cost = outputs.shape[1] * target.structure_row_count**3
-        if target.is_classification and laplace_cost <= MAX_LAPLACE_COST:
+        if self.select_objective(target) == "laplace" and laplace_cost <= MAX_LAPLACE_COST:
             self._support = points
             self._coefficients, self._calibrator = fit_laplace(covariance(points, points), target)
             return

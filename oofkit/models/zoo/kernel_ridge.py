@@ -4,11 +4,11 @@ from typing import ClassVar, override
 
 import numpy as np
 
-from oofkit.features import FeatureMatrix, NumericPreprocessor, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import Model
-from oofkit.models.calibration import OutputCalibrator
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix, NumericPreprocessor
+from oofkit.models.base import Model, register_model
 from oofkit.models.numerics import (
+    OutputCalibrator,
     OutputScaler,
     add_to_diagonal,
     compute_distances,
@@ -16,7 +16,7 @@ from oofkit.models.numerics import (
     predict_in_chunks,
     solve_kernel_system,
 )
-from oofkit.models.registry import register_model
+from oofkit.tasks import TrainingTarget
 
 PILOT_ROWS = 1500
 MAX_TRAIN_ROWS = 60_000

@@ -1,5 +1,6 @@
 """LightGBM."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
@@ -7,13 +8,20 @@ from typing import Any, ClassVar, override
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import BINARY_CLASS_COUNT, Array
-from oofkit.models.base import FitOptions
+from oofkit.features import FeatureMatrix
+from oofkit.models.base import FitOptions, register_model
 from oofkit.models.boosting import ALIASES, RESERVED_PARAMS, Booster
-from oofkit.models.registry import register_model
 from oofkit.native_libraries import import_booster
+from oofkit.tasks import (
+    AbsoluteError,
+    Logistic,
+    Quantile,
+    Softmax,
+    SquaredError,
+    TrainingTarget,
+)
 
 
 @register_model
@@ -23,7 +31,13 @@ class LightGBM(Booster):
     name = "lightgbm"
     library = "lightgbm"
     resources = replace(Booster.resources, predicted_row_cost=0.6)
-    objectives = ("l2", "l1", "binary", "multiclass")
+    objectives: ClassVar = {
+        SquaredError: "l2",
+        AbsoluteError: "l1",
+        Logistic: "binary",
+        Softmax: "multiclass",
+        Quantile: lambda loss: {"objective": "quantile", "alpha": loss.quantile},
+    }
     logit_objectives = ("softmax", "cross_entropy", "xentropy")
     defaults: ClassVar = {
         "learning_rate": 0.04,
@@ -78,10 +92,6 @@ class LightGBM(Booster):
             raise OofkitError(f"sigmoid must be 1, as it rescales logits; got {params['sigmoid']}.")
 
     @override
-    def get_quantile_params(self, quantile: float) -> dict[str, Any]:
-        return {"objective": "quantile", "alpha": quantile}
-
-    @override
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:
         lightgbm = import_booster("lightgbm")
         return lightgbm.Dataset(
@@ -132,7 +142,7 @@ class LightGBM(Booster):
     def _build_params(self) -> dict[str, Any]:
         return {
             "objective": self._objective,
-            "num_class": self._class_count if self._class_count > BINARY_CLASS_COUNT else 1,
+            "num_class": math.prod(self.objective.output_shape),
             "seed": self.options.seed,
             "num_threads": self.options.threads,
             "deterministic": True,

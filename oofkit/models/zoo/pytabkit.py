@@ -14,12 +14,11 @@ from typing import Any, ClassVar, override
 import numpy as np
 import pandas as pd
 
-from oofkit.features import FeatureMatrix, NumericPreprocessor, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import Model, ResourceProfile
-from oofkit.models.registry import register_model
-from oofkit.models.sklearn_adapter import predict_outputs
-from oofkit.models.weighting import resample_rows
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix, NumericPreprocessor
+from oofkit.models.base import Model, ResourceProfile, register_model
+from oofkit.models.sklearn_adapter import predict_outputs, resample_rows
+from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 
 TIMING_ROWS = 1000
 MAX_EPOCHS = 1000
@@ -31,7 +30,12 @@ class PytabkitModel(Model):
 
     library = "pytabkit"
     extra = "nets"
-    fits_quantiles = False
+    objectives: ClassVar = {
+        SquaredError: ("Regressor", "rmse"),
+        Quantile: ("Regressor", "mae"),
+        ClassObjective: ("Classifier", "cross_entropy"),
+    }
+    shifted_objectives = (Quantile,)
     resources = ResourceProfile(memory_multiplier=20, needs_isolated_process=True, min_gpu_rows=0)
     class_prefix: ClassVar[str]
 
@@ -43,7 +47,6 @@ class PytabkitModel(Model):
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         self._preprocessor = NumericPreprocessor("none", max_levels=0).fit(X)
-        self._class_count = target.class_count
         indices = resample_rows(target, self.options.seed)
         X = X.take(indices)
         target = target.take(indices)
@@ -64,9 +67,7 @@ class PytabkitModel(Model):
     def predict(self, X: FeatureMatrix) -> Array:
         frame = self._build_frame(X)
         with _import_pytabkit():
-            return np.mean(
-                [predict_outputs(e, frame, self._class_count) for e in self._estimator], 0
-            )
+            return np.mean([predict_outputs(e, frame, self.objective) for e in self._estimator], 0)
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling the estimator imports pytabkit, which only `_import_pytabkit` can do.
@@ -97,14 +98,13 @@ class PytabkitModel(Model):
         is_validation: Array,
         params: Mapping[str, Any],
     ) -> Any:
-        suffix = "Classifier" if target.is_classification else "Regressor"
-        regression_metric = "mae" if target.uses_absolute_error else "rmse"
+        suffix, metric_name = self.select_objective(target)
         with _import_pytabkit() as pytabkit, tempfile.TemporaryDirectory() as directory:
             estimator = getattr(pytabkit, f"{self.class_prefix}_{suffix}")(
                 device=self.options.device,
                 random_state=self.options.seed,
                 n_threads=self.options.threads,
-                val_metric_name="cross_entropy" if target.is_classification else regression_metric,
+                val_metric_name=metric_name,
                 tmp_folder=directory,
                 verbosity=0,
                 **params,

@@ -4,12 +4,16 @@ from typing import ClassVar, override
 
 import numpy as np
 
-from oofkit.features import FeatureMatrix, NumericPreprocessor, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import Model, ResourceProfile
-from oofkit.models.calibration import OutputCalibrator
-from oofkit.models.numerics import OutputScaler, normalize_weights, predict_in_chunks
-from oofkit.models.registry import register_model
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix, NumericPreprocessor
+from oofkit.models.base import Model, ResourceProfile, register_model
+from oofkit.models.numerics import (
+    OutputCalibrator,
+    OutputScaler,
+    normalize_weights,
+    predict_in_chunks,
+)
+from oofkit.tasks import TrainingTarget
 
 MAX_INPUT_ELEMENTS = 8_000_000
 MIN_TRAIN_ROWS = 20_000

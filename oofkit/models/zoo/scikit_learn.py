@@ -1,32 +1,96 @@
 """scikit-learn's classic models. `params` go to the estimator, except `scale` and `labels`."""
 
+import copy
 import math
 import pkgutil
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, get_args, override
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.features import (
-    FeatureMatrix,
-    NumericPreprocessor,
-    Scale,
-    TrainingTarget,
-    set_random_state,
+from oofkit.features import FeatureMatrix, NumericPreprocessor, Scale, set_random_state
+from oofkit.models.base import Model, register_model
+from oofkit.models.sklearn_adapter import (
+    aggregate_importance,
+    fit_weighted,
+    predict_outputs,
+    translate_class_weights,
 )
-from oofkit.metrics import Array
-from oofkit.models.base import Model
-from oofkit.models.registry import register_model
-from oofkit.models.sklearn_adapter import aggregate_importance, predict_outputs
-from oofkit.models.tree_pickling import pack_forest
-from oofkit.models.weighting import fit_weighted, translate_class_weights
+from oofkit.tasks import (
+    AbsoluteError,
+    ClassObjective,
+    Objective,
+    Quantile,
+    SquaredError,
+    TrainingTarget,
+)
+
+TRAINING_FIELDS = ("impurity", "n_node_samples", "weighted_n_node_samples")
+LEAF_CHILD = -1
 
 MAX_ONE_HOT_LEVELS = 32
 MIN_TARGET_DEVIATION = 1e-4
 LARGE_FOREST_ROWS = 100_000
 CALIBRATION_FOLD_COUNT = 3
+
+
+def pack_forest(forest: Any) -> Any:
+    """Return a copy of a fitted `forest` that is only for pickling, and unpickles as a forest."""
+    packed = copy.copy(forest)
+    packed.estimators_ = [copy.copy(estimator) for estimator in forest.estimators_]
+    for estimator in packed.estimators_:
+        estimator.tree_ = _PackedTree(estimator.tree_)
+    return packed
+
+
+@dataclass(frozen=True)
+class _PackedTree:
+    """Pickles the splits of the inner nodes and the nonzero values of the leaves."""
+
+    tree: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tree_class, arguments, state = self.tree.__reduce__()
+        nodes = state["nodes"]
+        is_split = nodes["left_child"] != LEAF_CHILD
+        fields = {
+            name: _compress_integers(nodes[name][is_split])
+            for name in nodes.dtype.names
+            if name not in TRAINING_FIELDS
+        }
+        leaf_values = state["values"][~is_split]
+        is_nonzero = leaf_values != 0
+        packed_state = state | {
+            "nodes": (nodes.dtype, is_split, fields),
+            "values": (leaf_values.shape, np.packbits(is_nonzero), leaf_values[is_nonzero]),
+        }
+        return _unpack_tree, (tree_class, arguments, packed_state)
+
+
+def _compress_integers(values: Array) -> Array:
+    if values.dtype.kind not in "iu" or values.min(initial=0) < 0:
+        return values
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
+
+
+def _unpack_tree(tree_class: type, arguments: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    dtype, is_split, fields = state["nodes"]
+    nodes = np.zeros(len(is_split), dtype)
+    nodes["left_child"] = LEAF_CHILD
+    nodes["right_child"] = LEAF_CHILD
+    for name, field_values in fields.items():
+        nodes[name][is_split] = field_values
+    shape, nonzero_bits, nonzero_values = state["values"]
+    leaf_values = np.zeros(shape)
+    leaf_values.flat[np.flatnonzero(np.unpackbits(nonzero_bits))] = nonzero_values
+    values = np.zeros((len(nodes), *shape[1:]))
+    values[~is_split] = leaf_values
+    tree = tree_class(*arguments)
+    tree.__setstate__(state | {"nodes": nodes, "values": values})
+    return tree
 
 
 class SklearnModel(Model):
@@ -46,7 +110,12 @@ class SklearnModel(Model):
     regressor_path: ClassVar[str]
     scale: ClassVar[Scale] = "none"
     max_rows: ClassVar[float] = math.inf
-    fits_quantiles = False
+    objectives: ClassVar = {
+        SquaredError: "regressor_path",
+        Quantile: "regressor_path",
+        ClassObjective: "classifier_path",
+    }
+    shifted_objectives: ClassVar[tuple[type[Objective], ...]] = (Quantile,)
 
     @classmethod
     @override
@@ -58,7 +127,7 @@ class SklearnModel(Model):
 
     def build_estimator(self, target: TrainingTarget, params: dict[str, Any]) -> Any:
         """Return the unfitted estimator for `target`."""
-        path = self.classifier_path if target.is_classification else self.regressor_path
+        path = getattr(self, self.select_objective(target))
         estimator = pkgutil.resolve_name(path)().set_params(**params)
         set_random_state(estimator, self.options.seed)
         return estimator
@@ -75,10 +144,9 @@ class SklearnModel(Model):
         scale = params.pop("scale", self.scale)
         max_levels = 0 if scale == "none" else MAX_ONE_HOT_LEVELS
         self._preprocessor = NumericPreprocessor(scale, max_levels).fit(X)
-        self._class_count = target.class_count
         # scikit-learn's trees do not split a node whose variance is below the machine epsilon.
         deviation = float(target.y.std())
-        is_tiny = not target.is_classification and 0 < deviation < MIN_TARGET_DEVIATION
+        is_tiny = target.objective.link == "plain" and 0 < deviation < MIN_TARGET_DEVIATION
         self._target_scale = deviation if is_tiny else 1
         target = replace(target, y=target.y / deviation) if is_tiny else target
         self._estimator = self.build_estimator(target, params)
@@ -89,7 +157,7 @@ class SklearnModel(Model):
     def predict(self, X: FeatureMatrix) -> Array:
         values = self._preprocessor.transform(X)
         return self._target_scale * predict_outputs(
-            self._estimator, values, self._class_count, labels=self._predicts_labels
+            self._estimator, values, self.objective, labels=self._predicts_labels
         )
 
     @override
@@ -160,7 +228,7 @@ class GradientBoosting(SklearnModel):
     name = "gradient-boosting"
     classifier_path = "sklearn.ensemble.GradientBoostingClassifier"
     regressor_path = "sklearn.ensemble.GradientBoostingRegressor"
-    fits_quantiles = True
+    shifted_objectives = ()
     search_space: ClassVar = {
         "n_estimators": (30, 500),
         "max_depth": (2, 6),
@@ -169,9 +237,12 @@ class GradientBoosting(SklearnModel):
 
     @override
     def build_estimator(self, target: TrainingTarget, params: dict[str, Any]) -> Any:
-        loss: dict[str, Any] = {"loss": "absolute_error"} if target.uses_absolute_error else {}
-        if target.is_asymmetric:
-            loss = {"loss": "quantile", "alpha": target.quantile}
+        losses: dict[type, dict[str, Any]] = {
+            Objective: {},
+            AbsoluteError: {"loss": "absolute_error"},
+            Quantile: {"loss": "quantile", "alpha": getattr(target.objective, "quantile", None)},
+        }
+        loss = target.objective.select(losses, self.name)
         return super().build_estimator(target, loss | params)
 
 
@@ -188,12 +259,13 @@ class SVM(SklearnModel):
 
     @override
     def build_estimator(self, target: TrainingTarget, params: dict[str, Any]) -> Any:
+        from sklearn.base import is_regressor
         from sklearn.calibration import CalibratedClassifierCV
         from sklearn.compose import TransformedTargetRegressor
         from sklearn.preprocessing import StandardScaler
 
         estimator = super().build_estimator(target, params)
-        if not target.is_classification:
+        if is_regressor(estimator):
             return TransformedTargetRegressor(estimator, transformer=StandardScaler())
         if self._predicts_labels or np.bincount(target.y).min() < CALIBRATION_FOLD_COUNT:
             return estimator

@@ -7,12 +7,11 @@ from typing import Any, ClassVar, Self, override
 import numpy as np
 import pandas as pd
 
-from oofkit.features import FeatureMatrix, Features, NumericPreprocessor, TextNgrams, TrainingTarget
-from oofkit.metrics import Array
-from oofkit.models.base import Model, ResourceProfile
-from oofkit.models.calibration import OutputCalibrator
-from oofkit.models.numerics import OutputScaler, compute_loss, normalize_weights
-from oofkit.models.registry import register_model
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix, Features, NumericPreprocessor, TextNgrams
+from oofkit.models.base import Model, ResourceProfile, register_model
+from oofkit.models.numerics import OutputCalibrator, OutputScaler, normalize_weights
+from oofkit.tasks import Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
 INITIAL_PENALTY = 1.0
 PENALTY_STEP = 3
@@ -36,6 +35,8 @@ class SparseLinear(Model):
     default_features = Features(TextNgrams())
     accepts_sparse = True
     accepts_multiple_targets = True
+    objectives: ClassVar = {SquaredError: False, Quantile: False, Logistic: True, Softmax: False}
+    """Whether one target gets logistic regression, rather than calibrated least squares."""
     defaults: ClassVar = {
         "cross_order": 2,
         "category_scale": 0.3,
@@ -55,7 +56,7 @@ class SparseLinear(Model):
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         from sklearn.linear_model import LogisticRegression, Ridge
 
-        self._is_logistic = target.is_classification and target.outputs.shape[1] == 1
+        self._is_logistic = self.select_objective(target) and target.y.ndim == 1
         estimator = Ridge(solver="sparse_cg", tol=1e-3)
         if self._is_logistic:
             tolerance = GRADIENT_TOLERANCE / len(X)
@@ -110,7 +111,7 @@ class SparseLinear(Model):
             coefficients = self._fit_coefficients(estimator, *train, penalty)
             scores = _compute_scores(validation_design, coefficients)
             calibrator = OutputCalibrator(self._scaler).fit(scores, validation_target)
-            loss = compute_loss(validation_target, calibrator.transform(scores))
+            loss = validation_target.compute_loss(calibrator.transform(scores))
             is_improved = loss < best_loss
             if is_improved:
                 best_loss = loss

@@ -4,17 +4,12 @@ from typing import Any, ClassVar, override
 
 import numpy as np
 
-from oofkit.features import (
-    FeatureMatrix,
-    NumericPreprocessor,
-    PiecewiseLinearEncoder,
-    TrainingTarget,
-)
-from oofkit.metrics import Array
-from oofkit.models.base import Model, ResourceProfile
-from oofkit.models.numerics import compute_loss, compute_quantile, predict_in_chunks
-from oofkit.models.registry import register_model
+from oofkit.arrays import Array
+from oofkit.features import FeatureMatrix, NumericPreprocessor, PiecewiseLinearEncoder
+from oofkit.models.base import Model, ResourceProfile, register_model
+from oofkit.models.numerics import predict_in_chunks
 from oofkit.models.sklearn_adapter import predict_outputs
+from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 
 PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
 MAX_DESIGN_ELEMENTS = 60_000_000
@@ -27,6 +22,11 @@ class Splines(Model):
 
     name = "splines"
     resources = ResourceProfile(memory_multiplier=12)
+    objectives: ClassVar = {
+        SquaredError: "ridge",
+        Quantile: "shifted ridge",
+        ClassObjective: "logistic",
+    }
     defaults: ClassVar = {"knots": 8, "penalty_count": len(PENALTIES)}
     search_space: ClassVar = {"knots": (2, 24)}
 
@@ -34,7 +34,6 @@ class Splines(Model):
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         from sklearn.linear_model import LogisticRegression, Ridge
 
-        self._class_count = target.class_count
         self._preprocessor = NumericPreprocessor("robust", max_levels=64).fit(X)
         values = self._preprocessor.transform(X, np.float32)
         self._splines = PiecewiseLinearEncoder(self.params["knots"])
@@ -43,14 +42,15 @@ class Splines(Model):
         indices = target.subsample_indices(MAX_DESIGN_ELEMENTS // column_count)
         design = self._build_design(values[indices])
         target = target.take(indices)
-        self._estimator: Any = Ridge()
-        if target.is_classification:
-            self._estimator = LogisticRegression(warm_start=True, max_iter=150, tol=3e-4)
+        classifier = LogisticRegression(warm_start=True, max_iter=150, tol=3e-4)
+        self._estimator: Any = (
+            classifier if self.select_objective(target) == "logistic" else Ridge()
+        )
         self._fit_estimator(design, target, self._select_penalty(design, target))
         self._offset: Array | float = 0.0
-        if target.uses_absolute_error:
+        if self.select_objective(target) == "shifted ridge":
             residuals = target.y - self._estimator.predict(design)
-            self._offset = compute_quantile(residuals, target)
+            self._offset = target.objective.fit_constant(residuals, target.sample_weight)
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
@@ -58,7 +58,7 @@ class Splines(Model):
 
     def _predict_chunk(self, X: FeatureMatrix) -> Array:
         design = self._build_design(self._preprocessor.transform(X, np.float32))
-        return predict_outputs(self._estimator, design, self._class_count)
+        return predict_outputs(self._estimator, design, self.objective)
 
     def _build_design(self, values: Array) -> Array:
         return np.hstack([values, self._splines.transform(values) - 0.5])
@@ -70,8 +70,8 @@ class Splines(Model):
         losses = []
         for penalty in PENALTIES[: self.params["penalty_count"]]:
             self._fit_estimator(train_design, target.take(~is_validation), penalty)
-            predictions = predict_outputs(self._estimator, design[is_validation], self._class_count)
-            losses.append(compute_loss(target.take(is_validation), predictions))
+            predictions = predict_outputs(self._estimator, design[is_validation], self.objective)
+            losses.append(target.take(is_validation).compute_loss(predictions))
             if losses[-1] > min(losses):
                 break
             if self.options.remaining_seconds < 0 and penalty > PENALTIES[-1]:

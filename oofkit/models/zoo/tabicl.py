@@ -5,10 +5,10 @@ from contextlib import redirect_stdout
 from typing import Any, ClassVar, override
 
 from oofkit.errors import OofkitError
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.models.base import ResourceProfile
-from oofkit.models.registry import register_model
+from oofkit.features import FeatureMatrix
+from oofkit.models.base import ResourceProfile, register_model
 from oofkit.models.zoo.scikit_learn import SklearnModel
+from oofkit.tasks import TrainingTarget
 
 
 @register_model

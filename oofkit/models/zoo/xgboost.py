@@ -8,12 +8,20 @@ from typing import Any, ClassVar, override
 
 import numpy as np
 
+from oofkit.arrays import Array
 from oofkit.errors import OofkitError
-from oofkit.features import FeatureMatrix, TrainingTarget
-from oofkit.metrics import BINARY_CLASS_COUNT, Array
+from oofkit.features import FeatureMatrix
+from oofkit.models.base import register_model
 from oofkit.models.boosting import ALIASES, Booster
-from oofkit.models.registry import register_model
 from oofkit.native_libraries import import_booster
+from oofkit.tasks import (
+    AbsoluteError,
+    Logistic,
+    Quantile,
+    Softmax,
+    SquaredError,
+    TrainingTarget,
+)
 
 MIN_SAMPLED_COLUMNS = 2
 FATAL_WARNING_PATTERN = "Parameters.*|No visible GPU|not compiled.*"
@@ -27,7 +35,13 @@ class XGBoost(Booster):
     name = "xgboost"
     library = "xgboost"
     resources = replace(Booster.resources, predicted_row_cost=0.2, min_gpu_rows=50_000)
-    objectives = ("reg:squarederror", "reg:absoluteerror", "binary:logistic", "multi:softprob")
+    objectives: ClassVar = {
+        SquaredError: "reg:squarederror",
+        AbsoluteError: "reg:absoluteerror",
+        Logistic: "binary:logistic",
+        Softmax: "multi:softprob",
+        Quantile: lambda loss: {"objective": "reg:quantileerror", "quantile_alpha": loss.quantile},
+    }
     logit_objectives = ("reg:logistic", "binary:logitraw", "multi:softmax")
     defaults: ClassVar = {
         "learning_rate": 0.05,
@@ -63,10 +77,6 @@ class XGBoost(Booster):
             super().fit(X, target)
 
     @override
-    def get_quantile_params(self, quantile: float) -> dict[str, Any]:
-        return {"objective": "reg:quantileerror", "quantile_alpha": quantile}
-
-    @override
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:
         xgboost = import_booster("xgboost")
         indices = range(len(X.names))
@@ -98,8 +108,8 @@ class XGBoost(Booster):
             "nthread": options.threads,
             "device": options.device,
         }
-        if self._class_count > BINARY_CLASS_COUNT:
-            params["num_class"] = self._class_count
+        if shape := self.objective.output_shape:
+            params["num_class"] = shape[0]
         callbacks: list[Any] = [DeadlineCallback()]
         if validation:
             stopping_rounds = self.get_early_stopping_rounds(learning_rate)
@@ -124,8 +134,7 @@ class XGBoost(Booster):
     def predict_values(self, X: FeatureMatrix, *, is_raw: bool) -> Array:
         base_margin = None
         if self._has_base_margin:  # Without one, XGBoost would add its own intercept.
-            is_multiclass = self._class_count > BINARY_CLASS_COUNT
-            base_margin = np.zeros((len(X), self._class_count) if is_multiclass else len(X))
+            base_margin = np.zeros((len(X), *self.objective.output_shape))
         values = self._booster.inplace_predict(
             X.values, predict_type="margin" if is_raw else "value", base_margin=base_margin
         )

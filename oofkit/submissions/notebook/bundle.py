@@ -13,7 +13,7 @@ from pathlib import Path
 from oofkit.competition import CompetitionFiles
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json
-from oofkit.predictions import PredictionRecord, PredictionStore
+from oofkit.store import PredictionRecord, PredictionStore
 from oofkit.user_code import is_user_file
 
 PACKAGE_DIRECTORY = Path(__file__).parents[2]

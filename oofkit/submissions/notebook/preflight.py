@@ -5,7 +5,7 @@ import re
 from oofkit.competition import find_competition_files, list_ingested_names
 from oofkit.errors import OofkitError, format_list
 from oofkit.features import Features, TextEmbeddings
-from oofkit.predictions import PredictionRecord
+from oofkit.store import PredictionRecord
 from oofkit.submissions.notebook import bundle
 from oofkit.training import Trainer, rebuild_candidate
 

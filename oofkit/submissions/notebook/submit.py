@@ -7,12 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from oofkit.competition import Competition, find_competition_files
-from oofkit.competition.kaggle import KaggleDataset, KaggleNotebook, NotebookRunError
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_json
 from oofkit.formatting import format_size
 from oofkit.hashing import compute_digest, digest_file
-from oofkit.predictions import PredictionRecord, PredictionStore
+from oofkit.kaggle import KaggleDataset, KaggleNotebook, NotebookRunError
+from oofkit.store import PredictionRecord, PredictionStore
 from oofkit.submissions.history import Submission
 from oofkit.submissions.notebook import bundle, runtime, script
 from oofkit.submissions.notebook.preflight import check_solution

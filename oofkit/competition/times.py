@@ -1,0 +1,388 @@
+"""Columns that tell time: their order, dates that are split into parts, and calendar cycles."""
+
+import re
+import string
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from oofkit.arrays import Array, subsample_rows
+from oofkit.competition.readers import split_words
+from oofkit.competition.readers.dates import MONTH_NAMES, MONTHS_PER_YEAR
+from oofkit.evaluation import CVPlan
+
+SAMPLE_ROWS = 2000
+PREVIEW_ROWS = 64
+MAX_OVERLAP_FRACTION = 0.03
+MIN_OVERLAP_ROWS = 2
+MAX_TIED_PAIR_FRACTION = 0.3
+MAX_MISSING_FRACTION = 0.1
+MIN_UNIQUE_FRACTION = 0.95
+MIN_COUNTER_ROWS = 20
+MIN_UNIT_STEP_FRACTION = 0.3
+MIN_DRIFT_Z_SCORE = 3
+# Example files have from 3 to 20 rows. A small table's real test file is a larger part of it.
+MAX_PLACEHOLDER_ROWS = 20
+MAX_PLACEHOLDER_FRACTION = 0.05
+_TIME_UNIT_PATTERN = "date|time|year|month|week|day|hour|period|quarter|season|epoch"
+_TIME_WORD_PATTERN = re.compile(rf"({_TIME_UNIT_PATTERN}|of|stamp|step)+s?|era|dt|ts|t")
+_COUNTER_WORDS = {"id", "idx", "index", "key", "no", "nr", "num", "number"}
+_ID_WORDS_PATTERN = re.compile(
+    r"(?i:(^|[^a-z])(id|idx|index|row|rownames?|key|no|nr|serial|record))([^a-z]|$)"
+    r"|[a-z](Id|ID|No|Key)$"
+)
+
+MIN_CYCLE_COVERAGE = 0.9
+"""Nearly a whole cycle suffices, so that 52 weeks count as a year."""
+CYCLE_DAYS_BY_FIELD = {
+    "month": 365,
+    "week": 365,
+    "day of year": 365,
+    "day": 31,
+    "weekday": 7,
+    "hour": 1,
+}
+# A phase takes from three values to as many as a year has days, or as names the weeks.
+MIN_PHASE_COUNT = 3
+MAX_PHASE_NUMBER = 366
+MAX_NAMED_PHASE_COUNT = 53
+MAX_INSPECTED_ROWS = 5000
+
+PART_SEPARATOR = "+"
+MAX_PART_COUNT = 4
+MIN_YEAR = 1800
+MAX_YEAR = 2200
+MONTHS_PER_QUARTER = 3
+DAYS_PER_WEEK = 7
+# The first match decides, since a name such as `day_of_month` holds two of these words.
+_NAME_PATTERN_BY_UNIT = {
+    "weekday": r"weekday|day ?(of ?)?(week|year)|week day|\bdo[wy]\b",
+    "hour": r"hour|\b(hr|hora|heure|stunde)\b",
+    "day": r"\b(day|dayofmonth|dd|dom|dia|día|jour|tag)\b",
+    "week": r"week(?!end)|\b(wk|semana|semaine|woche)\b",
+    "month": r"month|\b(mo|mon|mnth|mm|mes|mês|mois|monat)\b",
+    "quarter": r"quarter|\b(qtr|trimestre|quartal)\b",
+}
+_MAX_VALUE_BY_UNIT = {"month": 12, "week": 53, "quarter": 4, "day": 31, "hour": 24}
+
+
+def is_named_time(column: pd.Series, y: Array, *, numbers_rows: bool) -> bool:
+    """Return whether a column's name suggests a time, and its values do not contradict that.
+
+    If the column `numbers_rows`, all of its name must say so, as `day_id` does. Otherwise one word
+    suffices. Any weaker hint, as in `saledate` or `candidate_id`, needs a target that drifts.
+    """
+    name = str(column.name)
+    words = [word for word in split_words(name) if word not in _COUNTER_WORDS]
+    matches = [word != "of" and bool(_TIME_WORD_PATTERN.fullmatch(word)) for word in words]
+    if any(matches) and (all(matches) or not numbers_rows):
+        return True
+    if not (any(matches) or re.search(_TIME_UNIT_PATTERN, name.lower())):
+        return False
+    ordinals = to_ordinals(column)
+    return ordinals is not None and has_target_drift(ordinals, y[:, 0])
+
+
+def is_placeholder(test_count: int, train_count: int) -> bool:
+    """Return whether test has only the few example rows that a notebook competition publishes."""
+    return test_count <= min(MAX_PLACEHOLDER_ROWS, MAX_PLACEHOLDER_FRACTION * train_count)
+
+
+def has_id_name(name: str) -> bool:
+    """Return whether a column name suggests an identifier."""
+    return _ID_WORDS_PATTERN.search(name) is not None
+
+
+def to_ordinals(column: pd.Series) -> Array | None:
+    """Return floats in the order of dates, numbers or strings such as `2015-W03`, or else None."""
+    if column.dtype.kind == "M":
+        return np.where(column.isna(), np.nan, column.to_numpy().view(np.int64))
+    if column.dtype.kind in "iuf":
+        return column.to_numpy(float, na_value=np.nan)
+    if column.dtype.kind != "O":
+        return None
+    templates = {re.sub(r"\d+", "0", str(cell)) for cell in column.iloc[:PREVIEW_ROWS].dropna()}
+    if len(templates) != 1 or templates.pop().count("0") not in (1, 2):
+        return None
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    parts = pd.Series(distinct, dtype="str").str.extract(r"(\d+)\D*(\d*)")
+    major, minor = (pd.to_numeric(parts[index]).astype(float) for index in parts)
+    return (major + minor.fillna(0) / 1000).to_numpy()[codes]
+
+
+def is_test_later(train: pd.Series, test: pd.Series) -> bool:
+    """Return whether test's values follow train's, apart from a few rows of either."""
+    # Strings are slow to sample and to parse, and a period cannot start both files.
+    if train.dtype.kind == "O":
+        train_head, test_head = (set(column.iloc[:PREVIEW_ROWS]) for column in (train, test))
+        if len(train_head & test_head) > MIN_OVERLAP_ROWS:
+            return False
+    for max_rows in (PREVIEW_ROWS, SAMPLE_ROWS):
+        samples = []
+        limits = []
+        for column in (train, test):
+            rows = subsample_rows(len(column), max_rows)
+            is_number = column.dtype.kind in "if"
+            values = column.to_numpy()[rows] if is_number else to_ordinals(column.iloc[rows])
+            if values is None:
+                return False
+            is_missing = np.isnan(values)
+            if (
+                is_missing.sum() > max(2 * MAX_MISSING_FRACTION * len(values), 1)
+                or is_missing.all()
+            ):
+                return False
+            values = np.sort(values[~is_missing])
+            # The preview only rejects quickly, so it is more tolerant.
+            fraction = MAX_OVERLAP_FRACTION if max_rows == SAMPLE_ROWS else 0.2
+            outlier_count = min(
+                max(int(fraction * len(values)), MIN_OVERLAP_ROWS), len(values) // 5
+            )
+            samples.append(values)
+            limits.append((values[outlier_count], values[-1 - outlier_count]))
+        (_, train_end), (test_start, test_end) = limits
+        if test_start < train_end:
+            return False
+    # The files may share one period. In a sparse column, they share the value of nearly every row.
+    tied_fraction = np.prod([np.mean(values == train_end) for values in samples])
+    return bool(test_end > train_end and tied_fraction <= MAX_TIED_PAIR_FRACTION)
+
+
+def is_row_counter(train: pd.Series, test: pd.Series, y: Array) -> bool:
+    """Return whether a column numbers the rows, with or without a prefix such as `train_`."""
+    name = str(train.name)
+    if len(train) < MIN_COUNTER_ROWS or train.dtype.kind in "Mb":
+        return False
+    if train.dtype.kind == "f" and (np.modf(train.to_numpy()[:PREVIEW_ROWS])[0] > 0).any():
+        return False
+    for row_count in (PREVIEW_ROWS, SAMPLE_ROWS):
+        head = train.iloc[:row_count]
+        if head.nunique() < MIN_UNIQUE_FRACTION * len(head):
+            return False
+    if (preview := _parse_counter(head)) is None:
+        return False
+    is_increasing = (np.diff(preview) > 0).mean() >= MIN_UNIQUE_FRACTION
+    is_later = is_test_later(train, test)
+    test_preview = _parse_counter(test.iloc[:PREVIEW_ROWS])
+    if test_preview is None:
+        return False
+    if is_later and is_named_time(train, y, numbers_rows=has_id_name(name)):
+        return False
+    is_test_increasing = bool((np.diff(test_preview) > 0).all())
+    has_split_prefix = train.dtype.kind == "O" and len({_get_prefix(train), _get_prefix(test)}) > 1
+    if not (is_increasing or is_later or is_test_increasing or has_split_prefix):
+        return False
+    values = _parse_counter(train)
+    if values is None:
+        return False
+    order = values.argsort()
+    steps = np.diff(values[order])
+    if (steps > 0).mean() < MIN_UNIQUE_FRACTION:
+        return False
+    if (steps == 1).mean() >= MIN_UNIT_STEP_FRACTION:
+        return not is_named_time(train, y, numbers_rows=True)
+    # With larger steps it could be a time, unless its name or the order of the labels says not.
+    labels = y[order, 0]
+    is_sorted_by_class = (
+        int(np.count_nonzero(np.diff(labels))) < len(np.unique(labels)) <= len(y) // 10
+    )
+    is_ordered = is_later or bool(is_increasing)
+    return is_ordered and (has_id_name(name) or (is_later and is_sorted_by_class))
+
+
+def has_target_drift(ordinals: Array, y: Array) -> bool:
+    """Return whether the mean target of each distinct value correlates with the next value's."""
+    means = pd.Series(y).groupby(ordinals).mean().dropna().rank().to_numpy()
+    centered = means - means.mean()
+    covariance = centered[1:] @ centered[:-1]
+    return bool(covariance * np.sqrt(len(means)) > MIN_DRIFT_Z_SCORE * (centered @ centered))
+
+
+def _get_prefix(column: pd.Series) -> str:
+    return str(column.iloc[0]).rstrip(string.digits)
+
+
+def _parse_counter(column: pd.Series) -> Array | None:
+    """Return the integers of a column of integers, or of one prefix and digits."""
+    if column.dtype.kind == "O":
+        strings = column.astype("str")
+        prefixes = strings.str.rstrip(string.digits)
+        if prefixes.nunique() != 1:
+            return None
+        digits = strings.str.slice(len(prefixes.dropna().iloc[0]))
+        column = digits.mask(digits == "").astype(float)
+    values = column.to_numpy(float, na_value=np.nan)
+    present = values[~np.isnan(values)]
+    is_counter = len(present) >= MIN_UNIQUE_FRACTION * len(values) and (present % 1 == 0).all()
+    return values if is_counter else None
+
+
+# Find the calendar terms that time folds cannot validate.
+#
+# Within one year, the month only measures time, and a model learns a trend from it as a season. No
+# fold shows the harm, which begins when test starts the next year.
+
+
+def find_unvalidated_terms(table: pd.DataFrame, cv_plan: CVPlan) -> list[str]:
+    """Return the terms of the cycles that the median fold's training rows do not cover.
+
+    Parameters
+    ----------
+    table : DataFrame
+        The training rows, and then any others.
+    cv_plan : CVPlan
+        The folds of the training rows. No term is returned unless they follow time.
+
+    Returns
+    -------
+    list of str
+        Columns that hold a phase, such as `month`, and fields of dates, such as `date month`.
+    """
+    if cv_plan.times is None:
+        return []
+    split = cv_plan.median_split
+    early_rows = np.r_[split.train_indices, split.validation_indices]
+    early_rows = early_rows[subsample_rows(len(early_rows), MAX_INSPECTED_ROWS)]
+    early_rows = early_rows[cv_plan.times[early_rows].argsort(kind="stable")]
+    is_late = cv_plan.times > cv_plan.times[early_rows[-1]]
+    late_rows = np.r_[np.flatnonzero(is_late), len(is_late) : len(table)]
+    late_rows = late_rows[subsample_rows(len(late_rows), MAX_INSPECTED_ROWS)]
+    terms = []
+    for name, column in table.items():
+        if column.dtype.kind == "M":
+            dates = column.iloc[split.train_indices]
+            days = (dates.max() - dates.min()) / pd.Timedelta(days=1)
+            fields = CYCLE_DAYS_BY_FIELD.items()
+            terms += [f"{name} {field}" for field, n in fields if days < MIN_CYCLE_COVERAGE * n]
+        elif _restarts_later(column.array[early_rows], column.array[late_rows]):
+            terms.append(str(name))
+    return terms
+
+
+def _restarts_later(early_values: Array, late_values: Array) -> bool:
+    """Return whether no phase recurs among the time-ordered `early_values`, yet a cycle ends."""
+    early = pd.Series(early_values).dropna()
+    runs = early[early != early.shift()]
+    if not MIN_PHASE_COUNT <= len(runs) <= MAX_PHASE_NUMBER or not runs.is_unique:
+        return False
+    late = pd.Series(late_values).dropna()
+    if runs.dtype.kind not in "iuf":
+        return len(runs) <= MAX_NAMED_PHASE_COUNT and bool(late.isin(runs.iloc[:-1]).any())
+    is_phase = ((runs % 1 == 0) & runs.between(0, MAX_PHASE_NUMBER)).all()
+    descent_count = (runs.astype(float).diff() < 0).sum()
+    return bool(is_phase and descent_count <= 1 and (descent_count or (late < runs.iloc[-1]).any()))
+
+
+# Assemble a date from the columns that hold its parts, such as a year and a month.
+#
+# The assembled column's name joins the parts' names with `+`, from the year down to the hour.
+
+
+def list_date_parts(name: str | None, columns: Collection[str]) -> list[str]:
+    """Return the `columns` that `name` joins, or nothing if it is not an assembled date."""
+    parts = (name or "").split(PART_SEPARATOR)
+    is_assembled = 1 < len(parts) <= MAX_PART_COUNT and all(part in columns for part in parts)
+    return parts if is_assembled and name not in columns else []
+
+
+def append_date(table: pd.DataFrame, name: str | None) -> pd.DataFrame:
+    """Return `table` with the assembled date `name`, or unchanged if `name` is not one."""
+    parts = list_date_parts(name, table.columns)
+    return pd.concat([table, _assemble_date(table, parts)], axis=1) if parts else table
+
+
+def find_later_date(table: pd.DataFrame, train_count: int) -> pd.Series | None:
+    """Return the finest assembled date in which the rows from `train_count` on are later."""
+
+    def is_later(date: pd.Series) -> bool:
+        return is_test_later(date.iloc[:train_count], date.iloc[train_count:])
+
+    years = [str(name) for name, column in table.items() if _holds_years(column)]
+    names_by_unit = _group_by_unit(table) if years else {}
+    for year in years:
+        for parts in _list_candidates(year, names_by_unit):
+            if is_later(date := _assemble_date(table, parts)):
+                return date
+        # Without a name, a month must order the rows within a year that both files share.
+        for name in names_by_unit[""] if table[year].nunique() > 1 else ():
+            reversed_months = table[[year]].assign(**{name: MONTHS_PER_YEAR + 1 - table[name]})
+            date = _assemble_date(table, [year, name])
+            if is_later(date) and not is_later(_assemble_date(reversed_months, [year, name])):
+                return date
+    return None
+
+
+def _list_candidates(year: str, names_by_unit: dict[str, list[str]]) -> Iterator[list[str]]:
+    """Yield lists of parts, the finest first. A part prefers the name most like the year's."""
+
+    def sort_names(unit: str) -> list[str]:
+        words = set(split_words(year))
+        return sorted(names_by_unit[unit], key=lambda name: -len(words & set(split_words(name))))
+
+    days = sort_names("day")[:1]
+    hours = sort_names("hour")[:1]
+    for month in sort_names("month") if days else ():
+        if hours:
+            yield [year, month, *days, *hours]
+        yield [year, month, *days]
+    for unit in ("week", "month", "quarter"):
+        yield from ([year, name] for name in sort_names(unit))
+
+
+def _holds_years(column: pd.Series) -> bool:
+    if column.dtype.kind not in "if":
+        return False
+    head = column.to_numpy()[:PREVIEW_ROWS]
+    return bool(np.mean((head >= MIN_YEAR) & (head <= MAX_YEAR) & (head % 1 == 0)) > 1 / 2)
+
+
+def _group_by_unit(table: pd.DataFrame) -> dict[str, list[str]]:
+    """Group the columns whose name and values suit a unit. "" has other columns of 1 to 12."""
+    names_by_unit: dict[str, list[str]] = {unit: [] for unit in ("", *_MAX_VALUE_BY_UNIT)}
+    for name, column in table.items():
+        unit = _get_unit(str(name))
+        if unit in _MAX_VALUE_BY_UNIT:
+            values = _parse_part(column)
+            is_valid = (values >= 0) & (values <= _MAX_VALUE_BY_UNIT[unit]) & (values % 1 == 0)
+            is_weekday = unit == "day" and not (values > DAYS_PER_WEEK).any()
+            if is_valid.mean() > 1 / 2 and not is_weekday:
+                names_by_unit[unit].append(str(name))
+        elif column.dtype.kind == "i" and (column.min(), column.max()) == (1, MONTHS_PER_YEAR):
+            names_by_unit[""].append(str(name))
+    return names_by_unit
+
+
+def _get_unit(name: str) -> str:
+    text = " ".join(split_words(name))
+    return next((u for u, pattern in _NAME_PATTERN_BY_UNIT.items() if re.search(pattern, text)), "")
+
+
+def _parse_part(column: pd.Series) -> Array:
+    """Return numbers, with NaN where missing. Strings are month names, or hold digits as `Q3`."""
+    if column.dtype.kind in "iuf":
+        return column.to_numpy(float, na_value=np.nan)
+    codes, distinct = pd.factorize(column, use_na_sentinel=False)
+    strings = pd.Series(distinct).astype("str").str.lower()
+    months = strings.str[:3].map({name: index + 1 for index, name in enumerate(MONTH_NAMES)})
+    numbers = strings.str.extract(r"^\D*(\d+)$", expand=False).astype(float)
+    return months.astype(float).fillna(numbers).to_numpy()[codes]
+
+
+def _assemble_date(table: pd.DataFrame, parts: Sequence[str]) -> pd.Series:
+    """Return each row's date, which is missing if a part is missing or out of range."""
+    fields = dict(zip(("year", "month", "day", "hour"), parts, strict=False))
+    values = pd.DataFrame({field: _parse_part(table[name]) for field, name in fields.items()})
+    hours = values.pop("hour") if "hour" in values else 0
+    unit = _get_unit(parts[1])
+    if unit == "week":
+        # ISO week 1 starts on the Monday on or before 4 January.
+        anchors = pd.to_datetime(values.assign(month=1, day=4), errors="coerce")
+        weeks = values.month.where(values.month.between(0, _MAX_VALUE_BY_UNIT[unit]))
+        dates = anchors + pd.to_timedelta(DAYS_PER_WEEK * (weeks - 1) - anchors.dt.day_of_week, "D")
+    else:
+        if unit == "quarter":
+            values["month"] = MONTHS_PER_QUARTER * (values.month - 1) + 1
+        dates = pd.to_datetime(values.assign(day=values.get("day", 1)), errors="coerce")
+    dates = (dates + pd.to_timedelta(hours, "h")).dt.as_unit("us")
+    return dates.set_axis(table.index).rename(PART_SEPARATOR.join(parts))

@@ -1,0 +1,1 @@
+from .backtests import Backtests as Backtests

@@ -1,0 +1,256 @@
+"""Turn any model into a forecaster: lag features, and a target relative to the series' level."""
+
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, override
+
+import numpy as np
+import pandas as pd
+
+from oofkit.arrays import Array
+from oofkit.errors import OofkitError
+from oofkit.features import FeatureMatrix, Vectorizer
+from oofkit.forecasting.calendar_terms import HolidayEncoder, compute_calendar_features
+from oofkit.forecasting.history import History, PanelRows, compute_lag_features, list_windows
+from oofkit.forecasting.panel import Panel
+from oofkit.models.base import Model
+from oofkit.tasks import Quantile, RegressionTask, SquaredError, TrainingTarget
+
+MIN_TRAINING_ROWS = 10_000
+MAX_TRAINING_ROWS = 150_000
+TYPICAL_COLUMN_COUNT = 45  # The lags, ratios and calendar terms of daily series.
+MIN_SCALE_FRACTION = 0.02
+MAX_RELATIVE_TARGET_QUANTILE = 0.9995
+MAX_WEIGHT_QUANTILE = 0.99
+
+
+class PanelModel(Model):
+    """Takes a DataFrame with the panel's columns, and keeps the targets as its history.
+
+    Attributes
+    ----------
+    panel : Panel or None
+        Set before `fit`.
+    feature_names : tuple of str
+        The names that `get_importance` refers to.
+    """
+
+    panel: Panel | None = None
+    feature_names: tuple[str, ...] = ()
+    objectives: ClassVar = dict.fromkeys((SquaredError, Quantile))
+    shifted_objectives = (Quantile,)
+
+    @override
+    def fit(self, X: Any, target: TrainingTarget) -> None:
+        if self.panel is None:
+            raise OofkitError(
+                f"{self.name} needs a forecasting competition, whose folds have series and horizon"
+            )
+        self.history = History(self.panel, X, target.y)
+        self.fit_history(X, target)
+
+    def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
+        """Fit on the training rows, once `history` is set."""
+        raise NotImplementedError
+
+
+class CovariateEncoder:
+    """Vectorizes the columns that are known in advance, without any that only measure time."""
+
+    def fit_transform(self, X: pd.DataFrame, steps: Array, panel: Panel) -> FeatureMatrix:
+        """Select the columns of the training rows `X`, and convert them."""
+        self._time_column = panel.time_column
+        order = steps.argsort(kind="stable")
+        self._names = [
+            name
+            for name, column in X.items()
+            if name != panel.time_column
+            and column.nunique(dropna=False) > 1
+            and not _is_time_proxy(column.iloc[order], steps[order])
+        ]
+        self._vectorizer = Vectorizer()
+        return self._vectorizer.fit_transform(self._select_columns(X))
+
+    def transform(self, X: pd.DataFrame) -> FeatureMatrix:
+        """Convert other rows."""
+        return self._vectorizer.transform(self._select_columns(X))
+
+    def _select_columns(self, X: pd.DataFrame) -> pd.DataFrame:
+        frame = X[self._names] if self._names else pd.DataFrame({"constant": 0.0}, X.index)
+        times = X[self._time_column]
+        date_names = [name for name in frame if frame[name].dtype.kind == times.dtype.kind == "M"]
+        return frame.assign(**{name: times - frame[name] for name in date_names})
+
+
+def _is_time_proxy(column: pd.Series, steps: Array) -> bool:
+    """Return whether a column only counts time, as a year does. Both are in time order."""
+    if column.dtype.kind not in "Miuf" or not column.is_monotonic_increasing:
+        return False
+    values = column.to_numpy()
+    changes = np.flatnonzero(values[1:] != values[:-1])
+    is_indicator = values[0] == 0 and values[-1] == 1
+    return not is_indicator and bool((steps[changes] != steps[changes + 1]).all())
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForecastTask(RegressionTask):
+    """A number whose series test continues. Every model becomes a forecaster of `panel`."""
+
+    panel: Panel
+    portfolio = "forecast"
+
+    @property
+    @override
+    def key_columns(self) -> list[str]:
+        return self.panel.columns
+
+    @override
+    def adapts(self, model_class: Any) -> bool:
+        return bool(model_class.is_adaptable)
+
+    @override
+    def adapt_model(self, model: Model) -> PanelModel:
+        forecaster = model if isinstance(model, PanelModel) else LagRegressor(model)
+        forecaster.panel = self.panel
+        return forecaster
+
+    @override
+    def configure_transformer(self, transformer: Any) -> None:
+        if hasattr(transformer, "set_panel"):
+            transformer.set_panel(self.panel)
+
+    @override
+    def estimate_input_shape(self, row_count: int, column_count: int) -> tuple[int, int]:
+        return int(np.clip(row_count, MIN_TRAINING_ROWS, MAX_TRAINING_ROWS)), TYPICAL_COLUMN_COUNT
+
+
+class LagRegressor(PanelModel):
+    """Fits `model` on direct forecasts from many earlier origins, for all series at once.
+
+    The target and the lags are measured from each series' level at the origin, in units of its
+    scale. The level carries the trend, so that a model that cannot extrapolate need not.
+    """
+
+    name = "lag regressor"
+
+    def __init__(self, model: Model) -> None:
+        super().__init__({}, model.options)
+        self._model = model
+
+    @override
+    def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
+        history = self.history
+        all_rows = history.locate_rows(X)
+        self._holidays = HolidayEncoder(history.panel, X)
+        self._covariates = CovariateEncoder()
+        covariates = self._covariates.fit_transform(X, all_rows.steps, history.panel)
+        indices, origins = self._sample_forecasts(all_rows)
+        rows = all_rows.take(indices)
+        planned_count = np.clip(target.structure_row_count, MIN_TRAINING_ROWS, MAX_TRAINING_ROWS)
+        target = replace(target.take(indices), planned_row_count=int(planned_count))
+        levels, ratios = compute_lag_features(history, rows, origins)
+        self._min_scale = MIN_SCALE_FRACTION * float(np.mean(np.abs(target.y))) or 1.0
+        self._level_name = self._choose_level(levels, target.y)
+        center, scale = self._compute_normalization(rows, levels, target.base_margin)
+        matrix = self._build_matrix(
+            X.iloc[indices], covariates.take(indices), rows, (levels, ratios), center, scale
+        )
+        self.feature_names = matrix.names
+        y = (target.y - center) / scale
+        limits = np.quantile(y, [1 - MAX_RELATIVE_TARGET_QUANTILE, MAX_RELATIVE_TARGET_QUANTILE])
+        weights = np.square(scale) if target.objective.is_quadratic else scale
+        weights = weights * (1 if target.sample_weight is None else target.sample_weight)
+        weights = np.minimum(weights, np.quantile(weights, MAX_WEIGHT_QUANTILE))
+        self._model.fit(
+            matrix,
+            replace(
+                target, y=y.clip(*limits), sample_weight=weights / weights.mean(), base_margin=None
+            ),
+        )
+        self.is_truncated = self._model.is_truncated
+
+    @override
+    def predict(self, X: Any, base_margin: Array | None = None) -> Array:
+        rows = self.history.locate_rows(X)
+        origins = self.history.choose_origins(rows.steps)
+        levels, ratios = compute_lag_features(self.history, rows, origins)
+        center, scale = self._compute_normalization(rows, levels, base_margin)
+        covariates = self._covariates.transform(X)
+        matrix = self._build_matrix(X, covariates, rows, (levels, ratios), center, scale)
+        predictions = center + scale * np.ravel(self._model.predict(matrix))
+        return np.maximum(predictions, 0) if np.nanmin(self.history.values) >= 0 else predictions
+
+    @override
+    def get_importance(self) -> Array | None:
+        return self._model.get_importance()
+
+    @override
+    def get_effective_params(self) -> dict[str, Any]:
+        return self._model.get_effective_params()
+
+    def _sample_forecasts(self, rows: PanelRows) -> tuple[Array, Array]:
+        """Return training row indices in time order, each with a random origin in the horizon."""
+        history = self.history
+        panel = history.panel
+        rng = np.random.default_rng(self.options.seed)
+        first_origin = min(list_windows(history)[-1], history.step_count // 4) - 1
+        max_leads = np.minimum(rows.steps - panel.gap - max(first_origin, 0), panel.horizon)
+        is_usable = (rows.steps < history.step_count) & (max_leads > 0)
+        indices = np.flatnonzero(is_usable if is_usable.any() else rows.steps < history.step_count)
+        copy_count = min(-(-MIN_TRAINING_ROWS // len(indices)), panel.horizon)
+        indices = np.repeat(indices, copy_count)
+        if len(indices) > MAX_TRAINING_ROWS:
+            # Recent rows are more like the rows to predict.
+            priorities = rng.random(len(indices)) / (rows.steps[indices] + 1)
+            indices = indices[priorities.argsort()[:MAX_TRAINING_ROWS]]
+        indices = indices[np.lexsort((indices, rows.steps[indices]))]
+        leads = rng.integers(1, np.maximum(max_leads[indices], 1), endpoint=True)
+        return indices, history.choose_origins(rows.steps[indices], leads)
+
+    def _choose_level(self, levels: dict[str, Array], y: Array) -> str:
+        """Return the name of the rolling mean that is the best forecast by itself."""
+        names = [f"mean of last {window}" for window in list_windows(self.history)]
+        fallback = np.nan_to_num(levels["mean of history"])
+        errors = [
+            np.abs(y - np.where(np.isnan(levels[n]), fallback, levels[n])).sum() for n in names
+        ]
+        return names[int(np.argmin(errors))]
+
+    def _compute_normalization(
+        self, rows: PanelRows, levels: dict[str, Array], base_margin: Array | None
+    ) -> tuple[Array, Array]:
+        history = self.history
+        long_name = f"mean of last {list_windows(history)[-1]}"
+        # Without history before its origin, a row is treated as a series that is new in test.
+        unseen_rows = rows._replace(series=np.full(len(rows.series), history.series_count))
+        center = history.impute_unseen(history.compute_series_means(), unseen_rows)
+        for name in ("mean of history", long_name):
+            center = np.where(np.isnan(levels[name]), center, levels[name])
+        scale = np.abs(center) + self._min_scale
+        center = np.where(np.isnan(levels[self._level_name]), center, levels[self._level_name])
+        if not history.is_multiplicative:
+            deviations = pd.DataFrame(history.values.T).std()
+            typical = np.nan_to_num(deviations.median()) or 1.0
+            scale = (
+                deviations.fillna(typical).to_numpy()[rows.series] + MIN_SCALE_FRACTION * typical
+            )
+        return center if base_margin is None else base_margin, scale
+
+    def _build_matrix(
+        self,
+        X: pd.DataFrame,
+        covariates: FeatureMatrix,
+        rows: PanelRows,
+        lag_features: tuple[dict[str, Array], dict[str, Array]],
+        center: Array,
+        scale: Array,
+    ) -> FeatureMatrix:
+        levels, ratios = lag_features
+        columns = {name: (values - center) / scale for name, values in levels.items()}
+        columns |= ratios
+        columns["level"] = np.arcsinh(center / self._min_scale)
+        columns |= compute_calendar_features(
+            self.history, X[self.history.panel.time_column], rows.steps
+        )
+        columns |= self._holidays.transform(X)
+        matrix = FeatureMatrix.from_columns(columns, len(X), dtype=covariates.values.dtype)
+        return covariates.concatenate_columns([matrix])

@@ -1,0 +1,341 @@
+"""The observed targets of a panel, and the lag features that they give before an origin."""
+
+from functools import cached_property
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+
+from oofkit.arrays import Array
+from oofkit.errors import OofkitError, format_list
+from oofkit.forecasting.panel import Panel, mask_outlying_steps
+
+MAX_NEGATIVE_FRACTION = 0.02
+MIN_LEVEL_LOG_RANGE = 0.2
+MIN_SCALING_EXPONENT = 0.25
+MIN_SCALING_SERIES = 5
+MIN_SEASONAL_AUTOCORRELATION = 0.2
+CANDIDATE_SEASONS = (4, 7, 12, 24, 52)
+
+SHORT_WINDOW_STEPS = 4
+LONG_WINDOW_STEPS = 52
+SEASONAL_CYCLE_COUNT = 4
+MIN_SMOOTHED_SEASON_STEPS = 50
+MAX_GROUPED_KEYS = 3
+
+
+class PanelRows(NamedTuple):
+    """The position of some rows in a `History`.
+
+    Attributes
+    ----------
+    series : ndarray of shape (rows,)
+        Series indices. A series without history has the index `History.series_count`.
+    groups : ndarray of shape (keys, rows)
+        The level of each series column, or -1 for a level without history.
+    steps : ndarray of shape (rows,)
+        Time steps from the first observed one. A row without a time gets the next unobserved one.
+    """
+
+    series: Array
+    groups: Array
+    steps: Array
+
+    def take(self, indices: Array) -> PanelRows:
+        """Return the rows at `indices`."""
+        return PanelRows(*(values[..., indices] for values in self))
+
+
+class History:
+    """The targets of the training rows. Everything that reads the past goes through this class.
+
+    Parameters
+    ----------
+    panel : Panel
+        The time and series columns.
+    X : DataFrame of shape (rows, columns)
+        The training rows.
+    y : ndarray of shape (rows,)
+        Their targets, with NaN where one is missing.
+
+    Attributes
+    ----------
+    values : ndarray of shape (series_count + 1, step_count)
+        Mean targets, with NaN where there is none. The last row is for unseen series.
+    series_groups : ndarray of shape (keys, series_count)
+        Each series' level of each series column.
+    """
+
+    def __init__(self, panel: Panel, X: pd.DataFrame, y: Array) -> None:
+        if missing_names := [name for name in panel.columns if name not in X]:
+            raise OofkitError(
+                f"Lags need the column {format_list(missing_names)}, which an earlier feature step "
+                "removed. Keep it, or reorder the steps."
+            )
+        self.panel = panel
+        steps = mask_outlying_steps(panel.frequency.compute_steps(X[panel.time_column]))
+        self._first_step = np.nanmin(steps)
+        self.step_count = int(np.nanmax(steps) - self._first_step) + 1
+        self._levels = [pd.Index(X[name].unique()) for name in panel.series_columns]
+        groups = self._encode_groups(X)
+        self._series_index = pd.MultiIndex.from_arrays([np.zeros(len(X)), *groups]).unique()
+        self.series_count = len(self._series_index)
+        rows = self.locate_rows(X)
+        self.series_groups = np.empty((len(groups), self.series_count), np.intp)
+        self.series_groups[:, rows.series] = groups
+        is_observed = ~np.isnan(steps + y)
+        shape = (self.series_count + 1, self.step_count)
+        cells = np.ravel_multi_index((rows.series[is_observed], rows.steps[is_observed]), shape)
+        totals, counts = (np.bincount(cells, w, np.prod(shape)) for w in (y[is_observed], None))
+        self.values = divide_or_nan(totals, counts).reshape(shape)
+
+    @property
+    def structure_steps(self) -> int:
+        """The length of history that decides which seasons are used, alike in every fold."""
+        return self.panel.validated_steps or self.step_count
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_cumulative_sums"}
+
+    def locate_rows(self, X: pd.DataFrame) -> PanelRows:
+        """Return the series and the step of each row of `X`."""
+        groups = self._encode_groups(X)
+        keys = pd.MultiIndex.from_arrays([np.zeros(len(X)), *groups])
+        series = self._series_index.get_indexer(keys) % (self.series_count + 1)
+        steps = self.panel.frequency.compute_steps(X[self.panel.time_column]) - self._first_step
+        steps = np.where(steps >= 0, steps, self.step_count)
+        return PanelRows(series, groups, steps.astype(np.intp))
+
+    def choose_origins(self, steps: Array, leads: Array | int = 1) -> Array:
+        """Return the last step that a forecast may read: `leads` and the gap before `steps`."""
+        origins = np.minimum(steps - self.panel.gap - leads, self.step_count - 1)
+        return np.where(steps >= self.step_count, self.step_count - 1, origins)
+
+    def get_values(self, series: Array, steps: Array) -> Array:
+        """Return the targets at `steps`, which are observed or negative."""
+        return np.where(steps >= 0, self.values[series, np.maximum(steps, 0)], np.nan)
+
+    def compute_mean(self, series: Array, last_steps: Array, window: int, power: int = 1) -> Array:
+        """Return the mean of the targets to the `power`, in the `window` up to `last_steps`."""
+        stops = np.clip(last_steps + 1, 0, self.step_count)
+        starts = np.clip(last_steps + 1 - window, 0, self.step_count)
+        counts, totals = (
+            sums[series, stops] - sums[series, starts]
+            for sums in (self._cumulative_sums[0], self._cumulative_sums[power])
+        )
+        return divide_or_nan(totals, counts)
+
+    def get_last_values(self, series: Array, origins: Array) -> Array:
+        """Return the latest observed targets up to `origins`."""
+        steps = np.where(np.isnan(self.values), -1, np.arange(self.step_count))
+        last_steps = np.maximum.accumulate(steps, axis=1)[series, np.maximum(origins, 0)]
+        return self.get_values(series, np.where(origins >= 0, last_steps, -1))
+
+    def aggregate_series(self, key_index: int | None) -> History:
+        """Return the history of the mean of each level of one series column, or of all series."""
+        groups = np.zeros(self.series_count) if key_index is None else self.series_groups[key_index]
+        means = pd.DataFrame(self.values[:-1]).groupby(groups).mean().to_numpy()
+        history = object.__new__(History)
+        history.step_count = self.step_count
+        history.values = np.vstack([means, self.values[-1:]])
+        return history
+
+    def compute_series_means(self) -> Array:
+        """Return the mean of each row of `values`, or NaN for one without a target."""
+        return self.compute_mean(
+            np.arange(len(self.values)), np.array(self.step_count - 1), self.step_count
+        )
+
+    def impute_unseen(self, series_values: Array, rows: PanelRows) -> Array:
+        """Return each row's series' value, or else an estimate from the series that share a key."""
+        values = np.append(series_values[: self.series_count], np.nan)
+        known = pd.Series(values[:-1])
+        mean = known.mean()
+        estimates = np.full(len(rows.series), mean)
+        is_multiplicative = known.min() > 0
+        for series_levels, levels in zip(self.series_groups, rows.groups, strict=True):
+            means = known.groupby(series_levels).mean().reindex(levels).fillna(mean).to_numpy()
+            estimates = estimates * means / mean if is_multiplicative else estimates + means - mean
+        return np.where(np.isnan(values[rows.series]), estimates, values[rows.series])
+
+    @cached_property
+    def seasons(self) -> list[int]:
+        """The seasonal periods in steps, from the calendar or else from the autocorrelation."""
+        if self.panel.frequency.unit:
+            return self.panel.frequency.seasons
+        changes = np.nan_to_num(np.diff(self.values))
+        covariances = {
+            season: (changes[:, season:] * changes[:, :-season]).sum()
+            for season in CANDIDATE_SEASONS
+            if 2 * season <= self.structure_steps
+        }
+        threshold = MIN_SEASONAL_AUTOCORRELATION * np.square(changes).sum()
+        significant = [season for season in covariances if covariances[season] > threshold]
+        return sorted(significant, key=covariances.__getitem__)[-1:]
+
+    @cached_property
+    def is_multiplicative(self) -> bool:
+        """Whether the targets are amounts whose variation grows with their level."""
+        if (self.values < 0).sum() > MAX_NEGATIVE_FRACTION * (~np.isnan(self.values)).sum():
+            return False
+        frame = pd.DataFrame(self.values.T)
+        moments = pd.DataFrame({"level": frame.mean(), "scale": frame.std()})
+        logs = np.log(moments[(moments > 0).all(axis=1)])
+        if len(logs) < MIN_SCALING_SERIES or logs.level.std() < MIN_LEVEL_LOG_RANGE:
+            return bool(len(logs))
+        return bool(logs.level.cov(logs.scale) > MIN_SCALING_EXPONENT * logs.level.var())
+
+    @cached_property
+    def _cumulative_sums(self) -> list[Array]:
+        """The running sums of the powers 0, 1 and 2 of the observed targets."""
+        is_observed = ~np.isnan(self.values)
+        padded = np.pad(np.nan_to_num(self.values), ((0, 0), (1, 0)))
+        counts = np.pad(is_observed, ((0, 0), (1, 0))).cumsum(axis=1)
+        return [counts, padded.cumsum(axis=1), np.square(padded).cumsum(axis=1)]
+
+    def _encode_groups(self, X: pd.DataFrame) -> Array:
+        pairs = zip(self._levels, self.panel.series_columns, strict=True)
+        codes = [levels.get_indexer(X[name]) for levels, name in pairs]
+        return np.array(codes, np.intp).reshape(len(codes), len(X))
+
+
+def divide_or_nan(numerators: Array, denominators: Array) -> Array:
+    """Divide elementwise, with NaN where the denominator is 0."""
+    return numerators / np.where(denominators == 0, np.nan, denominators)
+
+
+class LagFeatures:
+    """A transformer that adds each series' lags and rolling statistics, for later feature steps.
+
+    Registered models get these features without it. A row to predict reads the targets up to the
+    forecast origin. A training row reads them up to an earlier origin, at a distance within test's
+    horizon and gap, so that it is as hard to predict.
+
+    Attributes
+    ----------
+    history : History
+        The training rows' targets, after `fit`.
+    """
+
+    def set_panel(self, panel: Panel) -> None:
+        """Receive the competition's series, before `fit`."""
+        self._panel = panel
+
+    def fit(self, X: pd.DataFrame, y: pd.Series | pd.DataFrame) -> Self:
+        """Store the history of the first target."""
+        if not hasattr(self, "_panel"):
+            raise OofkitError(
+                "LagFeatures needs a forecasting competition. Set folds.series and folds.horizon."
+            )
+        self.history = History(self._panel, X, np.asarray(y, float).reshape(len(X), -1)[:, 0])
+        return self
+
+    def transform(self, X: pd.DataFrame) -> pd.DataFrame:
+        """Return `X` with the features appended."""
+        rows = self.history.locate_rows(X)
+        leads = (self.history.step_count - 1 - rows.steps) % self._panel.horizon
+        origins = self.history.choose_origins(rows.steps, self._panel.horizon - leads)
+        levels, ratios = compute_lag_features(self.history, rows, origins)
+        return X.assign(**levels, **ratios)
+
+
+def list_windows(history: History) -> list[int]:
+    """Return the lengths of the rolling windows, in ascending order."""
+    seasons = history.seasons or [LONG_WINDOW_STEPS]
+    longest = seasons[-1]
+    windows = {1, *seasons, longest // 4, SHORT_WINDOW_STEPS * seasons[0], SHORT_WINDOW_STEPS}
+    windows = {window for window in windows if 0 < window <= longest}
+    return sorted(windows | {max(longest, 3 * SHORT_WINDOW_STEPS)})
+
+
+def get_seasonal_steps(steps: Array, origins: Array, season: int) -> Array:
+    """Return the latest step up to each origin that is a whole number of seasons before `steps`."""
+    return steps + (origins - steps) // season * season
+
+
+def compute_lag_features(
+    history: History, rows: PanelRows, origins: Array
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Compute features from the targets at or before each row's origin.
+
+    Parameters
+    ----------
+    history : History
+        The observed targets.
+    rows : PanelRows
+        The rows to forecast.
+    origins : ndarray of shape (rows,)
+        The last step that each row may read, or a negative number for none.
+
+    Returns
+    -------
+    levels : dict of str to ndarray of shape (rows,)
+        Estimates of the target, in its units.
+    ratios : dict of str to ndarray of shape (rows,)
+        Features that do not depend on the series' level.
+    """
+    series = rows.series
+    windows = list_windows(history)
+    levels = {f"mean of last {w}": history.compute_mean(series, origins, w) for w in windows}
+    level = levels[f"mean of last {windows[-1]}"]
+    levels["last value"] = history.get_last_values(series, origins)
+    levels["mean of history"] = history.compute_mean(series, origins, history.step_count)
+    variance = history.compute_mean(series, origins, windows[-1], power=2) - np.square(level)
+    ratios = {
+        "steps ahead": (rows.steps - origins).astype(float),
+        "coefficient of variation": divide_or_nan(np.sqrt(np.maximum(variance, 0)), np.abs(level)),
+    }
+    for season in history.seasons:
+        if season < history.structure_steps:
+            levels |= _compute_seasonal_lags(history, rows, origins, season)
+    if history.series_count > 1:
+        ratios |= _compute_group_ratios(history, rows, origins, level, windows)
+    return levels, ratios
+
+
+def _compute_seasonal_lags(
+    history: History, rows: PanelRows, origins: Array, season: int
+) -> dict[str, Array]:
+    series = rows.series
+    steps = get_seasonal_steps(rows.steps, origins, season)
+    cycles = [history.get_values(series, steps - n * season) for n in range(SEASONAL_CYCLE_COUNT)]
+    counts = np.count_nonzero(~np.isnan(np.array(cycles)), axis=0)
+    features = {
+        f"lag {season}": cycles[0],
+        f"mean of lags {season}": divide_or_nan(np.nansum(cycles, axis=0), counts),
+    }
+    seasonal_value = cycles[0]
+    if season >= MIN_SMOOTHED_SEASON_STEPS:
+        radius = season // MIN_SMOOTHED_SEASON_STEPS
+        smoothed = history.compute_mean(series, np.minimum(steps + radius, origins), 2 * radius)
+        features[f"smoothed lag {season}"] = smoothed
+        features[f"lag {season - 1}"] = history.get_values(series, np.minimum(steps + 1, origins))
+        features[f"lag {season + 1}"] = history.get_values(series, steps - 1)
+    for window in {max(season // 4, 1), season}:
+        recent = history.compute_mean(series, origins, window)
+        earlier = history.compute_mean(series, origins - season, window)
+        features[f"lag {season} plus growth over {window}"] = seasonal_value + recent - earlier
+    return features
+
+
+def _compute_group_ratios(
+    history: History, rows: PanelRows, origins: Array, level: Array, windows: list[int]
+) -> dict[str, Array]:
+    """Return the series' share of each group, and the group's recent and seasonal deviations."""
+    names = history.panel.series_columns
+    keys: dict[str, int | None] = {"all series": None}
+    if len(names) > 1:
+        keys |= {name: index for index, name in enumerate(names[:MAX_GROUPED_KEYS])}
+    ratios = {}
+    for name, index in keys.items():
+        totals = history.aggregate_series(index)
+        groups = np.zeros_like(rows.series) if index is None else rows.groups[index]
+        group_level = totals.compute_mean(groups, origins, windows[-1])
+        ratios[f"share of {name}"] = divide_or_nan(level, group_level)
+        estimates = {"recent": totals.compute_mean(groups, origins, windows[1])}
+        for season in [s for s in history.seasons if s < history.structure_steps][-1:]:
+            steps = get_seasonal_steps(rows.steps, origins, season)
+            estimates["seasonal"] = totals.get_values(groups, steps)
+        for kind, estimate in estimates.items():
+            ratios[f"{kind} index of {name}"] = divide_or_nan(estimate, np.abs(group_level))
+    return ratios

@@ -1,0 +1,216 @@
+"""A prediction set, and the record that describes it."""
+
+import ntpath
+import re
+import sys
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from oofkit.arrays import Array
+from oofkit.errors import OofkitError
+from oofkit.evaluation.score import Score
+
+if TYPE_CHECKING:
+    from oofkit.evaluation import Evaluator
+
+RECORD_FORMAT = 2
+TEST_ONLY_METHOD = "test-only"
+MAX_FLOAT64_ELEMENTS = 100_000
+# Beyond this ratio of magnitude to standard deviation, float32 would merge distinct values.
+MAX_FLOAT32_MAGNITUDE_RATIO = 1e3
+MAX_DERIVED_NAME_LENGTH = 90
+NAME_PATTERN = re.compile(r"\w([\w .+=@-]{0,98}[\w+=@-])?")
+_FORMAT_1_FIELD_NAMES = {
+    "held_out": "cv_score",
+    "made_of": "key_components",
+    "held_back": "exclusion_reason",
+    "recipe": "recipe_key",
+    "path": "climb_path",
+}
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Probabilities, or values in the target's units.
+
+    Attributes
+    ----------
+    oof : ndarray of shape (train rows, outputs)
+        Out-of-fold predictions. NaN where `covered` is False.
+    test : ndarray of shape (test rows, outputs)
+        Test predictions.
+    covered : ndarray of shape (train rows,)
+        The OOF mask. Under time folds, the earliest rows are never validated.
+    repeat_oof : ndarray of shape (repeats, train rows, outputs), optional
+        Each repeat's predictions, if there are several. Their mean, `oof`, approaches leave-one-out
+        predictions, which oppose each row's own label, so it is neither scored nor stacked.
+    """
+
+    oof: Array
+    test: Array
+    covered: Array
+    repeat_oof: Array | None = None
+
+    @property
+    def scored_oof(self) -> Array:
+        """The argument of `Evaluator.score`."""
+        return self.oof if self.repeat_oof is None else self.repeat_oof
+
+    def get_repeat(self, repeat: int) -> Array:
+        """Return one repeat's `(rows, outputs)` predictions. External ones have only `oof`."""
+        return self.oof if self.repeat_oof is None else self.repeat_oof[repeat]
+
+    @classmethod
+    def from_training_scale(cls, evaluator: Evaluator, oof: Array, test: Array) -> Self:
+        """Convert each repeat's `oof`, and `test`, from the training scale to the stored form."""
+        convert = evaluator.metric.from_training_scale
+        repeat_oof = convert(oof) if len(oof) > 1 else None
+        predictions = cls(convert(oof.mean(axis=0)), convert(test), evaluator.oof_mask, repeat_oof)
+        return predictions.to_storage_precision()
+
+    def to_storage_precision(self) -> Self:
+        """Return the arrays as float64, or as float32 if they are large and well scaled."""
+        is_large = self.oof.size > MAX_FLOAT64_ELEMENTS
+        max_magnitude = MAX_FLOAT32_MAGNITUDE_RATIO * self.test.std(dtype=np.float64)
+        dtype = np.float32 if is_large and np.abs(self.test).max() < max_magnitude else np.float64
+        oof, test = np.asarray(self.oof, dtype), np.asarray(self.test, dtype)
+        repeat_oof = None if self.repeat_oof is None else np.asarray(self.repeat_oof, dtype)
+        return type(self)(oof, test, self.covered, repeat_oof)
+
+
+class RecordKind(StrEnum):
+    """The origin of a prediction set."""
+
+    MODEL = "model"
+    EXTERNAL = "outside"
+    ENSEMBLE = "ensemble"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class PredictionRecord:
+    """The metadata of one version of a prediction set.
+
+    Attributes
+    ----------
+    name, key : str
+        The name on the leaderboard, and the cache key of this version.
+    kind : RecordKind
+        Whether it is a model, an ensemble or external.
+    cv_score : Score
+        The cross-validated score.
+    context : dict
+        Digests of the rows, data, folds and metric that the predictions belong to.
+    key_components : dict
+        The other inputs of `key` by label, so that a cache miss can name what changed.
+    input_files : dict
+        The checksum of each file that user code read, by path.
+    base_key : str
+        The key before `input_files` were known, if there are any.
+    members, weights : dict
+        An ensemble's member keys and weights, by member name.
+    method : str
+        The name of the model or ensembler.
+    exclusion_reason : str
+        Why it is excluded from ensembles and from the selection, if it is.
+    verified_folds : bool
+        False if it is, or contains, an external prediction set.
+    recipe_key : str
+        The key of the recipe's features, if it was trained on them.
+    seconds : float
+        The fit time, summed over folds.
+    checksum : str
+        The digest of the array file.
+    params : dict
+        The `repr` of each requested parameter.
+    effective_params : dict
+        JSON parameters that repeat the fit without a time limit.
+    candidate : dict
+        A JSON description of the candidate, from which it can be trained again.
+    feature_names : list of str
+        The columns that the model was given.
+    importance : dict
+        The fraction of total importance of the top features.
+    climb_path : list of dict
+        The member weights after each hill-climbing step.
+    optimism : float, optional
+        The estimated bias of a tuned model's score.
+    """
+
+    name: str
+    key: str
+    kind: RecordKind
+    cv_score: Score
+    context: dict[str, str]
+    key_components: dict[str, str] = field(default_factory=dict)
+    input_files: dict[str, str] = field(default_factory=dict)
+    base_key: str = ""
+    members: dict[str, str] = field(default_factory=dict)
+    weights: dict[str, float] = field(default_factory=dict)
+    method: str = ""
+    exclusion_reason: str = ""
+    verified_folds: bool = True
+    recipe_key: str = ""
+    seconds: float = 0.0
+    checksum: str = ""
+    params: dict[str, str] = field(default_factory=dict)
+    effective_params: dict[str, Any] = field(default_factory=dict)
+    candidate: dict[str, Any] = field(default_factory=dict)
+    feature_names: list[str] = field(default_factory=list)
+    importance: dict[str, float] = field(default_factory=dict)
+    climb_path: list[dict[str, float]] = field(default_factory=list)
+    optimism: float | None = None
+
+    @property
+    def score(self) -> float:
+        """The cross-validated score, in the metric's units and sign."""
+        return self.cv_score.value
+
+    @property
+    def is_scored(self) -> bool:
+        """False if `cv_score` is only that of its member, as in a test-only blend."""
+        return self.method != TEST_ONLY_METHOD
+
+    def to_json(self) -> dict[str, Any]:
+        """Return the manifest, without its checksum."""
+        return {"format": RECORD_FORMAT} | vars(self) | {"cv_score": vars(self.cv_score)}
+
+    @classmethod
+    def from_json(cls, manifest: dict[str, Any]) -> Self:
+        """Parse a manifest of format 1 or 2. Raise `TypeError` or `LookupError` if malformed."""
+        values = dict(manifest)
+        if values.pop("format") == 1:
+            details = values.pop("details")
+            values |= {name: details[name] for name in details.keys() - {"error", "shift"}}
+            values = {_FORMAT_1_FIELD_NAMES.get(name, name): values[name] for name in values}
+        values["kind"] = RecordKind(values["kind"])
+        values["cv_score"] = Score(**select_fields(Score, values["cv_score"]))
+        return cls(**select_fields(cls, values))
+
+    def __repr__(self) -> str:
+        return f"<{self.kind} {self.name}: {self.cv_score}>"
+
+
+def select_fields(data_class: Any, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the `values` that `data_class` has fields for. A later release may store more."""
+    return {item.name: values[item.name] for item in fields(data_class) if item.name in values}
+
+
+def validate_record_name(name: str) -> str:
+    """Return `name`, or raise `OofkitError` if it cannot be the name of a directory."""
+    if not NAME_PATTERN.fullmatch(name):
+        raise OofkitError(
+            "name must be up to 100 letters, digits, spaces and . + = @ - _, because it also "
+            f"names a directory; got {name!r}."
+        )
+    if sys.platform == "win32" and ntpath.isreserved(name):
+        raise OofkitError(f"name must not be a Windows device name; got {name!r}.")
+    return name
+
+
+def derive_record_name(text: str) -> str:
+    """Return a valid record name that resembles `text`, such as a file or column name."""
+    name = re.sub(r"[^\w.+=@-]+", "-", text)[:MAX_DERIVED_NAME_LENGTH].strip(".+=@-")
+    return name or RecordKind.EXTERNAL.value

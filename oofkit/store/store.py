@@ -1,0 +1,550 @@
+"""The versioned store of prediction sets. Saving a version never rewrites another."""
+
+import io
+import json
+import logging
+import os
+import re
+import shutil
+import sys
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from functools import cache
+from itertools import starmap
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from oofkit.errors import OofkitError, format_list, make_unknown_name_error
+from oofkit.file_io import ignore_read_only, read_json, write_atomically, write_bytes, write_json
+from oofkit.hashing import DIGEST_LENGTH, compute_digest, digest_bytes, digest_file
+from oofkit.paths import WorkspacePaths
+from oofkit.store.array_files import read_arrays, write_arrays
+from oofkit.store.input_files import list_changed_files, select_input_files
+from oofkit.store.records import (
+    NAME_PATTERN,
+    RECORD_FORMAT,
+    PredictionRecord,
+    Predictions,
+    RecordKind,
+    select_fields,
+    validate_record_name,
+)
+
+if TYPE_CHECKING:
+    from filelock import BaseFileLock
+
+
+logger = logging.getLogger("oofkit")
+
+ARRAYS_FILENAME = "arrays.joblib"
+MANIFEST_FILENAME = "manifest.json"
+ORDER_FILENAME = "order.json"
+ARTIFACTS_DIRECTORY_NAME = "artifacts"
+CHECKPOINTS_DIRECTORY_NAME = "checkpoints"
+INPUT_FILES_FILENAME = "input-files.json"
+_KEY_PATTERN = re.compile(r"\w{1,64}", re.ASCII)
+
+_CONTEXT_DESCRIPTIONS = {
+    "rows": "the ids or the target changed, or an upgrade corrected how they are read",
+    "folds": "the folds changed",
+    "data": "the data or its settings changed",
+    "metric": "the metric {metric} was replaced or edited",
+}
+_MEMBER_CAUSE = "a member was retrained or has left. Restore the members, or ensemble again"
+
+
+class RecordFiles:
+    """Manifests, fold checkpoints and artifacts by name and key, in any context."""
+
+    def __init__(self, paths: WorkspacePaths) -> None:
+        self.paths = paths
+        self.artifact_suffix = ""
+        """Separates the models that were fitted on different readings of the same files."""
+
+    def list_names(self) -> list[str]:
+        """Return the sorted names that have a published version."""
+        order_files = self.paths.predictions_directory.glob(f"*/{ORDER_FILENAME}")
+        names = (path.parent.name for path in order_files)
+        return sorted(filter(NAME_PATTERN.fullmatch, names))
+
+    def list_versions(self, name: str) -> list[PredictionRecord]:
+        """Return every readable version of `name`, the latest first."""
+        records = (self._read_manifest(name, key) for key in self._read_order(name))
+        return [record for record in records if record]
+
+    def iterate_versions(self, name: str) -> Iterator[PredictionRecord]:
+        """Yield the latest first. Stop at a corrupt one, so that none it superseded returns."""
+        for key in self._read_order(name):
+            record = self._read_manifest(name, key)
+            if record is None:
+                return
+            yield record
+
+    def get_activation_time(self, name: str) -> float:
+        """Return the timestamp at which `name` last changed its latest version."""
+        return (self.paths.predictions_directory / name / ORDER_FILENAME).stat().st_mtime
+
+    def list_files(self, record: PredictionRecord) -> list[Path]:
+        """Return the files that put `record` on the leaderboard of another workspace."""
+        directory = self._get_directory(record.name, record.key)
+        return [
+            directory / MANIFEST_FILENAME,
+            directory / ARRAYS_FILENAME,
+            directory.parent / ORDER_FILENAME,
+        ]
+
+    def get_size(self, *parts: str) -> int:
+        """Return the size in bytes of the store, of a name, or of a name's key."""
+        paths = self.paths.predictions_directory.joinpath(*parts).rglob("*")
+        return sum(path.stat().st_size for path in paths if path.is_file())
+
+    def get_lock(self, *parts: str) -> BaseFileLock:
+        """Return the inter-process lock that `parts` identify."""
+        from filelock import FileLock
+
+        self.paths.locks_directory.mkdir(parents=True, exist_ok=True)
+        return FileLock(self.paths.locks_directory / compute_digest(parts))
+
+    def add_input_files(self, name: str, key: str, input_files: dict[str, str]) -> None:
+        """Register files that an unpublished version's folds read. Call it before checkpointing."""
+        registered_files = self._read_input_files(name, key)
+        # The first checksum wins, so that an edit between two folds makes the version stale.
+        merged_files = select_input_files(input_files, self.paths) | registered_files
+        if merged_files != registered_files:
+            write_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), merged_files)
+
+    def save_checkpoint(self, name: str, key: str, label: str, arrays: dict[str, Any]) -> None:
+        """Save one fold's arrays until the version is published."""
+        buffer = io.BytesIO()
+        np.savez(buffer, **arrays)
+        _write_with_checksum(self._get_checkpoint_path(name, key, label), buffer.getvalue())
+
+    def load_checkpoint(self, name: str, key: str, label: str) -> dict[str, Any] | None:
+        """Return a fold's arrays, or None if they are missing, corrupt or stale."""
+        if list_changed_files(self._read_input_files(name, key), self.paths.root):
+            self._remove_checkpoints(name, key)
+        content = _read_with_checksum(self._get_checkpoint_path(name, key, label))
+        return None if content is None else dict(np.load(io.BytesIO(content), allow_pickle=False))
+
+    def save_artifact(self, name: str, key: str, label: str, content: bytes) -> None:
+        """Save a fitted object's bytes with a version, atomically and with a checksum."""
+        _write_with_checksum(self._get_artifact_path(name, key, label), content)
+
+    def load_artifact(self, name: str, key: str, label: str) -> bytes | None:
+        """Return an artifact's bytes, or None if it is missing or corrupt."""
+        return _read_with_checksum(self._get_artifact_path(name, key, label))
+
+    def remove_artifacts(self, name: str, key: str) -> None:
+        """Delete a version's artifacts, and keep its predictions."""
+        self._remove_directory(self._get_artifact_directory(name, key))
+
+    def get_artifact_size(self, name: str, key: str) -> int:
+        """Return the size in bytes of a version's artifacts."""
+        return self.get_size(name, key, ARTIFACTS_DIRECTORY_NAME)
+
+    def _get_directory(self, name: str, key: str) -> Path:
+        """Names and keys also come from stored JSON, so they must not be able to form a path."""
+        if not (NAME_PATTERN.fullmatch(name) and _KEY_PATTERN.fullmatch(key)):
+            raise OofkitError(f"name={name!r} and key={key!r} do not identify a record.")
+        return self.paths.predictions_directory / name / key
+
+    def _get_artifact_directory(self, name: str, key: str) -> Path:
+        return self._get_directory(name, key) / ARTIFACTS_DIRECTORY_NAME
+
+    def _get_artifact_path(self, name: str, key: str, label: str) -> Path:
+        return self._get_artifact_directory(name, key) / (label + self.artifact_suffix)
+
+    def _get_checkpoint_path(self, name: str, key: str, label: str) -> Path:
+        return self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME / label
+
+    def _read_input_files(self, name: str, key: str) -> dict[str, str]:
+        return dict(read_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), {}))
+
+    def _remove_checkpoints(self, name: str, key: str) -> None:
+        self._remove_directory(self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME)
+
+    def _remove_directory(self, directory: Path) -> None:
+        """Delete `directory`, unless a symbolic link places it outside the store."""
+        if directory.resolve().is_relative_to(self.paths.predictions_directory.resolve()):
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def _read_order(self, name: str) -> list[str]:
+        order = read_json(self.paths.predictions_directory / name / ORDER_FILENAME)
+        keys = order if isinstance(order, list) and NAME_PATTERN.fullmatch(name) else []
+        return [key for key in keys if isinstance(key, str) and _KEY_PATTERN.fullmatch(key)]
+
+    def _write_order(self, name: str, keys: list[str]) -> None:
+        write_json(self.paths.predictions_directory / name / ORDER_FILENAME, keys)
+
+    def _read_manifest(self, name: str, key: str) -> PredictionRecord | None:
+        path = self._get_directory(name, key) / MANIFEST_FILENAME
+        manifest = read_json(path)
+        problem = "is corrupt"
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            if manifest["format"] > RECORD_FORMAT:
+                raise OofkitError(
+                    f"{path} has format {manifest['format']}, and this oofkit reads up to "
+                    f"{RECORD_FORMAT}. Upgrade oofkit; nothing was changed."
+                )
+            checksum = manifest.pop("seal" if manifest["format"] == 1 else "manifest_checksum")
+            if checksum == compute_digest(manifest):
+                problem = "needs a newer oofkit"
+                record = PredictionRecord.from_json(manifest)
+                is_valid = (record.name, record.key) == (name, key)
+                return record if is_valid and not self._get_marker(name, key).exists() else None
+        if path.exists():
+            _report_unreadable(path, problem, name)
+        return None
+
+    def write_manifest(self, record: PredictionRecord) -> None:
+        """Write a version's manifest, without making it the latest."""
+        # The checksum is that of the parsed JSON, in which tuples are lists and keys are strings.
+        manifest = json.loads(json.dumps(record.to_json()))
+        directory = self._get_directory(record.name, record.key)
+        manifest["manifest_checksum"] = compute_digest(manifest)
+        write_json(directory / MANIFEST_FILENAME, manifest)
+        self._get_marker(record.name, record.key).unlink(missing_ok=True)
+
+    def _get_marker(self, name: str, key: str) -> Path:
+        """Return the path that marks the present array file as corrupt. Restoring it ends that."""
+        signature = None
+        with suppress(FileNotFoundError):
+            status = (self._get_directory(name, key) / ARRAYS_FILENAME).stat()
+            signature = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        return self.paths.get_state_file("corrupt") / compute_digest(name, key, signature)
+
+    def _quarantine_record(self, name: str, key: str, corrupt_path: Path) -> None:
+        """Hide a version without changing its files. The leaderboard reads no arrays itself."""
+        _report_unreadable(corrupt_path, "is corrupt", name)
+        with ignore_read_only():
+            write_bytes(self._get_marker(name, key), b"")
+
+
+@cache  # One command lists the records many times.
+def _report_unreadable(path: Path, problem: str, name: str) -> None:
+    logger.warning(
+        "%s %s, so %s leaves the leaderboard until it is trained or added again.",
+        path,
+        problem,
+        name,
+    )
+
+
+def _write_with_checksum(path: Path, content: bytes) -> None:
+    write_bytes(path, digest_bytes(content).encode() + content)
+
+
+def _read_with_checksum(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            checksum = file.read(DIGEST_LENGTH)
+            content = file.read()
+    except FileNotFoundError:
+        return None
+    if checksum != digest_bytes(content).encode():
+        logger.warning("%s is corrupt, so it is computed again.", path)
+        return None
+    return content
+
+
+def list_changed_components(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """Return the labels whose digests differ between two sets of key components."""
+    return [label for label in {**after, **before} if before.get(label) != after.get(label)]
+
+
+def describe_cause(
+    record: PredictionRecord,
+    context: Mapping[str, str],
+    recipe_key: str,
+    changed_files: Collection[str],
+) -> str:
+    """Return why `record` is stale in the given state, and how to restore it."""
+    remedy = "Undo the edit to restore, or train again"
+    for label, description in _CONTEXT_DESCRIPTIONS.items():
+        if record.context.get(label) != context.get(label):
+            return f"{description.format(metric=record.cv_score.metric)}. {remedy}"
+    if changed_files:
+        return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
+    if record.recipe_key not in ("", recipe_key):
+        return f"the features in recipe.py changed. {remedy}"
+    return _MEMBER_CAUSE
+
+
+def format_causes(cause_by_name: Mapping[str, str]) -> list[str]:
+    """Return one line per cause, with the count and the names of its records."""
+    names_by_cause = defaultdict(list)
+    # An ensemble's departure follows from its members'.
+    for name, cause in sorted(cause_by_name.items(), key=lambda item: item[1] == _MEMBER_CAUSE):
+        names_by_cause[cause].append(name)
+    return [
+        f"{len(names)} record{'s' * (len(names) > 1)} ({format_list(names)}) left the leaderboard "
+        f"because {cause}."
+        for cause, names in names_by_cause.items()
+    ]
+
+
+class CorruptRecordError(OofkitError):
+    """A record's array file differs from what was written. The record has left the leaderboard."""
+
+
+class PredictionStore(RecordFiles):
+    """The records of one workspace, as seen from one context.
+
+    Parameters
+    ----------
+    paths : WorkspacePaths
+        The workspace.
+    context : dict
+        Digests of the present rows, data, folds and metric.
+    recipe_key : str
+        The key of the recipe's present features. A record of other features may hold a leak.
+    """
+
+    def __init__(
+        self, paths: WorkspacePaths, context: dict[str, str], recipe_key: str = ""
+    ) -> None:
+        super().__init__(paths)
+        self.context = context
+        self.recipe_key = recipe_key
+        self.recipe_files: dict[str, str] = {}
+        """Checksums of the files that recipe.py read while it was imported."""
+
+    def get_current_records(self) -> dict[str, PredictionRecord]:
+        """Return each name's latest version whose inputs and members are all current."""
+        records: dict[str, PredictionRecord] = {}
+        ensemble_histories = {}
+        for name in self.list_names():
+            versions = (v for v in self.iterate_versions(name) if v.context == self.context)
+            latest = next(versions, None)
+            if latest is None:
+                continue
+            if latest.members:
+                ensemble_histories[name] = [latest, *(v for v in versions if v.members)]
+            elif self._has_current_inputs(latest):
+                records[name] = latest
+            elif earlier := self._find_restored_version(latest, versions):
+                records[name] = earlier
+
+        def resolve_key(name: str) -> str | None:
+            # Removing the history first ends a cycle of ensembles.
+            for version in ensemble_histories.pop(name, ()):
+                if all(resolve_key(member) == key for member, key in version.members.items()):
+                    records[name] = version
+                    break
+            return records[name].key if name in records else None
+
+        for name in list(ensemble_histories):
+            resolve_key(name)
+        return dict(sorted(records.items()))
+
+    def get_eligible_records(self) -> list[PredictionRecord]:
+        """Return the current records that are neither ensembles nor excluded."""
+        return [
+            record
+            for record in self.get_current_records().values()
+            if record.kind != RecordKind.ENSEMBLE and not record.exclusion_reason
+        ]
+
+    def get_record(self, name: str) -> PredictionRecord:
+        """Return the current record of `name`, or raise `OofkitError`."""
+        records = self.get_current_records()
+        if name not in records:
+            raise make_unknown_name_error("record", name, records)
+        return records[name]
+
+    def find_record(self, name: str, key: str) -> PredictionRecord | None:
+        """Return the version with this key, or with this base key and unchanged input files."""
+        record = self._read_manifest(name, key)
+        if record is not None:
+            return record
+        for version in self.list_versions(name):
+            if version.base_key == key and not self._list_changed_files(version):
+                return version
+        return None
+
+    def list_changes(self, name: str, key_components: Mapping[str, str]) -> list[str]:
+        """Return why the latest version of `name` does not match a candidate's `key_components`."""
+        for record in self.list_versions(name)[:1]:
+            before = record.context | record.key_components
+            after = {**self.context, **key_components}
+            labels = [
+                label
+                for label in list_changed_components(before, after)
+                # A library that only one of the two uses has not changed its version.
+                if not label.startswith("version of ") or (label in before and label in after)
+            ]
+            labels += [f"file {path}" for path in self._list_changed_files(record)]
+            return [f"{label} changed" for label in dict.fromkeys(labels)]
+        return []
+
+    def describe_stale_records(self, current_names: Collection[str]) -> list[str]:
+        """Return lines on which names have left the leaderboard, why, and what restores them."""
+        causes = {}
+        for name in sorted(set(self.list_names()) - set(current_names)):
+            versions = list(self.iterate_versions(name))
+            if versions:
+                record = next((v for v in versions if v.context == self.context), versions[0])
+                changed_files = self._list_changed_files(record)
+                causes[name] = describe_cause(record, self.context, self.recipe_key, changed_files)
+            else:
+                causes[name] = (
+                    "a stored file is corrupt or needs a newer oofkit. Train or add again"
+                )
+        return format_causes(causes)
+
+    def validate_name(self, name: str) -> None:
+        """Raise `OofkitError` if `name` would share a directory on a case-insensitive disk."""
+        validate_record_name(name)
+        directory = self.paths.predictions_directory
+        # Path objects would dominate an import of hundreds of prediction sets.
+        names = os.listdir(directory) if directory.is_dir() else []  # noqa: PTH208
+        folded_name = name.casefold()
+        conflicts = [other for other in names if other.casefold() == folded_name]
+        if conflicts and name not in conflicts and conflicts[0] in self.list_names():
+            raise OofkitError(
+                f"name {name!r} differs only in case from the record {conflicts[0]!r}, and Windows "
+                "and macOS would store both in one directory. Choose another name."
+            )
+
+    def save(self, record: PredictionRecord, predictions: Predictions) -> PredictionRecord:
+        """Write a version and make it current.
+
+        Returns
+        -------
+        PredictionRecord
+            The stored record. If `add_input_files` was called, its key covers those files, and
+            the artifacts have moved to that key.
+        """
+        input_files = self._read_input_files(record.name, record.key)
+        if not input_files:
+            return self.publish(self.write_predictions(record, predictions))
+        keyed_record = replace(
+            record,
+            key=compute_digest(record.key, input_files),
+            base_key=record.key,
+            input_files=input_files,
+        )
+        keyed_record = self.write_predictions(keyed_record, predictions)
+        artifact_directory = self._get_artifact_directory(record.name, record.key)
+        if artifact_directory.exists():
+            self.remove_artifacts(record.name, keyed_record.key)
+            artifact_directory.rename(self._get_artifact_directory(record.name, keyed_record.key))
+        self.publish(keyed_record)
+        self._remove_directory(self._get_directory(record.name, record.key))
+        return keyed_record
+
+    def write_predictions(
+        self, record: PredictionRecord, predictions: Predictions
+    ) -> PredictionRecord:
+        """Write the arrays without publishing them, and return `record` with their checksum."""
+        self.validate_name(record.name)
+        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        with write_atomically(path) as temporary_path:
+            write_arrays(temporary_path, vars(predictions.to_storage_precision()))
+            return replace(record, checksum=digest_file(temporary_path))
+
+    def publish(self, record: PredictionRecord) -> PredictionRecord:
+        """Write the manifest of stored arrays. Until then the version does not exist."""
+        self.write_manifest(record)
+        self.activate(record)
+        self._remove_checkpoints(record.name, record.key)
+        return record
+
+    def activate(self, record: PredictionRecord) -> None:
+        """Make `record` the latest version of its name."""
+        if self._read_order(record.name)[:1] != [record.key]:
+            with self.get_lock(record.name):
+                other_keys = [key for key in self._read_order(record.name) if key != record.key]
+                self._write_order(record.name, [record.key, *other_keys])
+
+    def verify(self, record: PredictionRecord) -> bool:
+        """Return whether the array file has its checksum. If not, quarantine the record."""
+        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        if path.is_file() and digest_file(path) == record.checksum:
+            return True
+        self._quarantine_record(record.name, record.key, path)
+        return False
+
+    def load(self, record: PredictionRecord, *, is_verified: bool = False) -> Predictions:
+        """Read a record's arrays. No code in the file is executed.
+
+        Parameters
+        ----------
+        record : PredictionRecord
+            The version to read.
+        is_verified : bool, default=False
+            Whether `verify` has just passed. The arrays are then read-only memory maps, except
+            on Windows, where a mapped file cannot be replaced. Otherwise they are copies.
+        """
+        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        if is_verified or self.verify(record):
+            try:
+                arrays = read_arrays(path, memory_map=is_verified and sys.platform != "win32")
+                return Predictions(**select_fields(Predictions, arrays))
+            except TypeError, ValueError:
+                self._quarantine_record(record.name, record.key, path)
+        raise CorruptRecordError(f"The record {record.name} is corrupt. Train or add it again.")
+
+    def remove_records(self, names: Collection[str]) -> None:
+        """Delete every version of `names`, and the ensemble versions that contain one of them."""
+        versions = {(v.name, v.key): v for n in self.list_names() for v in self.list_versions(n)}
+
+        def is_removed(name: str, key: str) -> bool:
+            members = versions[name, key].members if (name, key) in versions else {}
+            return name in names or any(starmap(is_removed, members.items()))
+
+        for name in self.list_names():
+            keys = self._read_order(name)
+            self._retain_keys(name, [key for key in keys if not is_removed(name, key)])
+
+    def remove_models(self, names: Iterable[str]) -> None:
+        """Delete the saved models of every version of `names`, and keep the predictions."""
+        for name in names:
+            for version in self.list_versions(name):
+                if not version.members:
+                    self.remove_artifacts(name, version.key)
+
+    def remove_superseded(self) -> None:
+        """Delete every version that is not current."""
+        records = self.get_current_records()
+        for name in self.list_names():
+            self._retain_keys(name, [records[name].key] if name in records else [])
+
+    def remove_unpublished(self, name_prefix: str) -> None:
+        """Delete the checkpoints of names that start with `name_prefix` and have no version."""
+        published_names = set(self.list_names())
+        for directory in self.paths.predictions_directory.glob("*/"):
+            if directory.name.startswith(name_prefix) and directory.name not in published_names:
+                self._remove_directory(directory)
+
+    def _list_changed_files(self, record: PredictionRecord) -> list[str]:
+        return list_changed_files(record.input_files, self.paths.root)
+
+    def _has_current_inputs(self, record: PredictionRecord) -> bool:
+        return record.recipe_key in ("", self.recipe_key) and not self._list_changed_files(record)
+
+    def _find_restored_version(
+        self, latest: PredictionRecord, earlier_versions: Iterator[PredictionRecord]
+    ) -> PredictionRecord | None:
+        """Find the version that undoing an edit restores, never one that `latest` replaced."""
+        for version in earlier_versions:
+            has_other_recipe = version.recipe_key not in ("", latest.recipe_key)
+            has_other_files = bool(latest.base_key) and version.base_key == latest.base_key
+            if (has_other_recipe or has_other_files) and self._has_current_inputs(version):
+                return version
+        return None
+
+    def _retain_keys(self, name: str, keys: list[str]) -> None:
+        with self.get_lock(name):
+            previous_order = self._read_order(name)
+            order = [key for key in previous_order if key in keys]
+            if order != previous_order:
+                self._write_order(name, order)
+            for key in set(previous_order) - set(order):
+                self._remove_directory(self._get_directory(name, key))
+            if not keys:
+                self._remove_directory(self.paths.predictions_directory / name)

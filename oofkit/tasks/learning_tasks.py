@@ -1,0 +1,412 @@
+"""The kinds of target. Shared code calls these methods, and never tests the kind."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, NamedTuple, override
+
+import numpy as np
+
+from oofkit.arrays import Array, from_logits, subsample_rows, to_class_columns
+from oofkit.tasks.objectives import (
+    BINARY_CLASS_COUNT,
+    MAX_SIMPLIFIED_CLASSES,
+    Objective,
+    SquaredError,
+    create_class_objective,
+)
+
+type PredictionType = Literal["value", "probability", "label", "level", "ranking"]
+"""What a metric scores. A level is a value of an ordinal target."""
+type SubmissionFormat = Literal["value", "probability", "label", "classes", "ranking"]
+"""What a submission's predicted columns hold."""
+
+MIN_SKEWNESS = 0.7  # From about here, the logarithm is the more symmetric of the two.
+# Limits on predictions from elsewhere. Regressors of classes overshoot 0 and 1 a little.
+PROBABILITY_TOLERANCE = 0.05
+RANK_TOLERANCE = 0.02  # The Kolmogorov-Smirnov distance that 5,000 uniform values stay within.
+MAX_RANK_SAMPLE_ROWS = 5000
+SCALE_RATIO_RANGE = (0.05, 3)  # Of the deviations of predictions and labels, for any real model.
+MIN_RESCALED_CORRELATION = 0.3  # A weak model's predictions vary little, but a better one's do not.
+LOG_MEAN_TOLERANCE = 0.5
+
+
+class CalibrationPoints(NamedTuple):
+    """Each row's predicted and actual value, whose means agree if the model is calibrated."""
+
+    predicted: Array
+    actual: Array
+    predicted_name: str
+    actual_name: str
+
+
+@dataclass(frozen=True)
+class LearningTask:
+    """One target: its kind, its objective, and its columns in a `(rows, outputs)` prediction array.
+
+    Attributes
+    ----------
+    name : str
+        Name of the target column.
+    classes : tuple of str
+        Labels in the order of their indices, or none for values.
+    objective : Objective
+        The loss that models minimize.
+    start : int
+        Index of the target's first output.
+    kind : str
+        The value of the setting `task`.
+    portfolio : str
+        The list of candidates that a search starts from.
+    """
+
+    name: str
+    classes: tuple[str, ...] = ()
+    objective: Objective = field(default_factory=SquaredError)
+    start: int = 0
+    kind: ClassVar[str]
+    portfolio: ClassVar[str] = "tabular"
+    has_positive_class: ClassVar[bool] = False
+    has_class_columns: ClassVar[bool] = False
+    """Whether a file can hold the predictions as one probability per class."""
+    can_forecast: ClassVar[bool] = False
+
+    @staticmethod
+    def create(
+        name: str, prediction_type: PredictionType, classes: Sequence[str], objective: Objective
+    ) -> LearningTask:
+        """Return the task for a metric's `prediction_type`. `objective` is its loss for values."""
+        if prediction_type in ("value", "level"):
+            task_class = RegressionTask if prediction_type == "value" else OrdinalTask
+            return task_class(name, tuple(classes), objective)
+        class_task = BinaryTask if len(classes) == BINARY_CLASS_COUNT else MulticlassTask
+        return class_task(name, tuple(classes), create_class_objective(len(classes)))
+
+    # Outputs
+
+    @property
+    def output_names(self) -> list[str]:
+        """The names of this target's columns in a prediction set."""
+        return [self.name]
+
+    @property
+    def output_count(self) -> int:
+        """The number of outputs."""
+        return 1
+
+    @property
+    def output_columns(self) -> int | slice:
+        """The column index that selects one target's predictions from all outputs."""
+        return self.start
+
+    def cast_labels(self, y: Array) -> Array:
+        """Return stored labels, which are floats and not missing, in the objective's dtype."""
+        return y
+
+    def expand_outputs(self, output: Array, classes: Array) -> Array:
+        """Return all outputs, from those of a model that saw only `classes`."""
+        return output
+
+    def predict_constant(self, label: float, classes: Array, row_count: int) -> Array:
+        """Return the outputs for a fold whose training rows all have one label."""
+        return np.full(row_count, label)
+
+    # Folds
+
+    def compute_strata(self, y: Array) -> Array | None:
+        """Return the strata that folds should balance by default, or None."""
+        return y
+
+    def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
+        """Return labels on which to fit a decision rule, for a fold that has no earlier ones."""
+        raise NotImplementedError
+
+    # Features and models
+
+    @property
+    def key_columns(self) -> list[str]:
+        """The columns that an adapted model needs unchanged, whatever the feature steps do."""
+        return []
+
+    def adapts(self, model_class: Any) -> bool:
+        """Return whether `adapt_model` wraps this class. The result then takes a DataFrame."""
+        return False
+
+    def adapt_model(self, model: Any) -> Any:
+        """Return the model that fits this task with `model`."""
+        return model
+
+    def configure_transformer(self, transformer: Any) -> None:
+        """Give a user's transformer what it needs to know about this task."""
+
+    def estimate_input_shape(self, row_count: int, column_count: int) -> tuple[int, int]:
+        """Return the shape of a model's training matrix, for a table of the given shape."""
+        return row_count, column_count
+
+    def encode_indicators(self, y: Array) -> dict[str, Array]:
+        """Return a few named columns whose means describe the labels. NaN stays NaN."""
+        return {self.name: y}
+
+    def to_numbers(self, y: Array) -> Array:
+        """Return one ordered number per label, for tests of an effect on the target."""
+        return y
+
+    def is_skewed(self, y: Array) -> bool:
+        """Return whether models may gain from the logarithm of the labels."""
+        return False
+
+    # Predictions from elsewhere
+
+    def to_label_units(self, predictions: Array) -> Array:
+        """Convert stored predictions to the units of a file."""
+        return predictions
+
+    def from_label_units(self, predictions: Array) -> Array:
+        """Convert a file's predictions to the stored units."""
+        return predictions
+
+    def check_scale(self, oof: Array, test: Array, y: Array) -> str:
+        """Return why predictions are not in this target's units, or an empty string."""
+        raise NotImplementedError
+
+    def from_normal_scores(self, scores: Array, y: Array) -> Array:
+        """Map standard normal scores, in their order, to this target's units."""
+        raise NotImplementedError
+
+    # Submissions and reports
+
+    def describe(self) -> str:
+        """Return the kind and the classes, for the run summary."""
+        return f"{self.kind}, {len(self.classes):,} classes" if self.classes else self.kind
+
+    def list_formats(self, prediction_type: PredictionType) -> list[SubmissionFormat]:
+        """Return what one submission column can hold under such a metric, the default first."""
+        return ["ranking" if prediction_type == "ranking" else "label"]
+
+    def format_label(self, label: float) -> str:
+        """Return one stored label as it was spelled."""
+        return self.classes[int(label)] if self.classes else f"{label:.7g}"
+
+    def compute_errors(
+        self, y: Array, predictions: Array, compute_value_errors: Callable[[], tuple[Array, str]]
+    ) -> tuple[Array, str]:
+        """Return each row's error, and its name. Values have the error that the metric implies."""
+        return compute_value_errors()
+
+    def get_calibration_points(self, y: Array, predictions: Array) -> CalibrationPoints:
+        """Return what a calibration plot compares."""
+        return CalibrationPoints(predictions, y, "mean prediction", "mean actual value")
+
+
+@dataclass(frozen=True)
+class _ValueTask(LearningTask):
+    """A target that models predict as a number."""
+
+    @override
+    def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
+        # Levels follow the order of the predictions, with the frequencies of the unscored rows.
+        if not len(levels := np.sort(unscored_labels)):
+            return predictions.round()
+        return levels[predictions.argsort().argsort() * len(levels) // len(predictions)]
+
+    @override
+    def check_scale(self, oof: Array, test: Array, y: Array) -> str:
+        low, high = np.quantile(y, [0.02, 0.98])
+        margin = 0.01 * y.std()
+        min_deviation, max_deviation = np.multiply(SCALE_RATIO_RANGE, y.std())
+        is_compressed = 0 < oof.std() < min_deviation and (
+            np.corrcoef(oof, y)[0, 1] > MIN_RESCALED_CORRELATION
+        )
+        is_centered = low - margin <= np.median(oof) <= high + margin
+        if is_centered and not (is_compressed or oof.std() > max_deviation):
+            return ""
+        is_log = y.min() >= 0 and abs(oof.mean() - np.log1p(y).mean()) < LOG_MEAN_TOLERANCE
+        hint = "; it looks like a logarithm, so save numpy.expm1 of it" if is_log else ""
+        return f"it averages {oof.mean():.4g}, and the target {y.mean():.4g}{hint}"
+
+    @override
+    def from_normal_scores(self, scores: Array, y: Array) -> Array:
+        return y.mean() + y.std() * scores
+
+
+@dataclass(frozen=True)
+class RegressionTask(_ValueTask):
+    """A number."""
+
+    kind = "regression"
+    can_forecast = True
+
+    @override
+    def compute_strata(self, y: Array) -> None:
+        return None
+
+    @override
+    def is_skewed(self, y: Array) -> bool:
+        third_moment = np.nanmean((y - np.nanmean(y)) ** 3)
+        return bool(third_moment > MIN_SKEWNESS * np.nanstd(y) ** 3)
+
+    @override
+    def list_formats(self, prediction_type: PredictionType) -> list[SubmissionFormat]:
+        return ["value"]
+
+
+@dataclass(frozen=True)
+class OrdinalTask(_ValueTask):
+    """Ordered classes. Models predict a class index as a number, and cut points decide."""
+
+    kind = "ordinal"
+
+    @override
+    def to_label_units(self, predictions: Array) -> Array:
+        return self._convert_units(predictions, 1)
+
+    @override
+    def from_label_units(self, predictions: Array) -> Array:
+        return self._convert_units(predictions, -1)
+
+    def _convert_units(self, values: Array, direction: int) -> Array:
+        try:
+            labels = np.array(self.classes, float)
+        except ValueError:
+            return values
+        if (np.diff(labels) <= 0).any():
+            return values
+        source, destination = (np.arange(len(labels)), labels)[::direction]
+        overshoot = values - np.clip(values, source[0], source[-1])
+        return np.interp(values, source, destination) + overshoot
+
+
+@dataclass(frozen=True)
+class _ClassTask(LearningTask):
+    """A target that models predict as probabilities."""
+
+    has_class_columns = True
+
+    @override
+    def cast_labels(self, y: Array) -> Array:
+        return y.astype(np.intp)
+
+    @override
+    def expand_outputs(self, output: Array, classes: Array) -> Array:
+        probabilities = np.zeros((len(output), len(self.classes)))
+        probabilities[:, classes] = to_class_columns(output)
+        return probabilities[:, -self.output_count :]
+
+    @override
+    def predict_constant(self, label: float, classes: Array, row_count: int) -> Array:
+        return self.expand_outputs(np.ones((row_count, 1)), classes)
+
+    @override
+    def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
+        uniform = np.random.default_rng(0).random(len(predictions))
+        if predictions.ndim == 1:
+            return (uniform < predictions).astype(np.intp)
+        return (predictions.cumsum(axis=1)[:, :-1] < uniform[:, None]).sum(axis=1)
+
+    @override
+    def check_scale(self, oof: Array, test: Array, y: Array) -> str:
+        for part, values in {"OOF": oof, "test": test}.items():
+            if values.min() < -PROBABILITY_TOLERANCE or values.max() > 1 + PROBABILITY_TOLERANCE:
+                return (
+                    f"its {part} values run from {values.min():.3g} to {values.max():.3g}, "
+                    "and probabilities run from 0 to 1"
+                )
+            if np.abs(to_class_columns(values).sum(axis=1) - 1).mean() > PROBABILITY_TOLERANCE:
+                return f"its {part} probabilities do not add up to 1"
+        return ""
+
+    @override
+    def from_normal_scores(self, scores: Array, y: Array) -> Array:
+        # Normalizing each row would change the order of the rows within a class.
+        prior = y.mean() if scores.ndim == 1 else 1 / self.output_count
+        return from_logits(scores.ravel() + np.log(prior / (1 - prior))).reshape(scores.shape)
+
+    @override
+    def compute_errors(
+        self, y: Array, predictions: Array, compute_value_errors: Callable[[], tuple[Array, str]]
+    ) -> tuple[Array, str]:
+        probabilities = to_class_columns(predictions.clip(0, 1))
+        errors = 1 - probabilities[np.arange(len(y)), self.cast_labels(y)]
+        return errors, "1 minus the probability of the actual class"
+
+
+@dataclass(frozen=True)
+class BinaryTask(_ClassTask):
+    """Two classes. The one output is the probability of the second, the positive class."""
+
+    kind = "binary"
+    has_positive_class = True
+
+    @override
+    def check_scale(self, oof: Array, test: Array, y: Array) -> str:
+        # Normalized ranks are uniform, and average 0.5 at any positive rate.
+        quantiles = np.sort(oof[subsample_rows(len(oof), MAX_RANK_SAMPLE_ROWS)])
+        distance = np.abs(quantiles - np.linspace(0, 1, len(quantiles))).max()
+        holds_ranks = distance < RANK_TOLERANCE < abs(y.mean() - 0.5)
+        problem = super().check_scale(oof, test, y)
+        return problem or ("it holds ranks, not probabilities" if holds_ranks else "")
+
+    @override
+    def describe(self) -> str:
+        return f"{self.kind}, positive class {self.classes[-1]!r}"
+
+    @override
+    def list_formats(self, prediction_type: PredictionType) -> list[SubmissionFormat]:
+        if prediction_type == "ranking":
+            return ["ranking"]
+        formats: list[SubmissionFormat] = ["probability", "label"]
+        return formats if prediction_type == "probability" else formats[::-1]
+
+    @override
+    def get_calibration_points(self, y: Array, predictions: Array) -> CalibrationPoints:
+        name = f"probability of {self.classes[1]}"
+        return CalibrationPoints(predictions.clip(0, 1), y, name, "observed frequency")
+
+
+@dataclass(frozen=True)
+class MulticlassTask(_ClassTask):
+    """More than two classes, with one output each."""
+
+    kind = "multiclass"
+
+    @property
+    @override
+    def output_names(self) -> list[str]:
+        return [f"{self.name}_{label}" for label in self.classes]
+
+    @property
+    @override
+    def output_count(self) -> int:
+        return len(self.classes)
+
+    @property
+    @override
+    def output_columns(self) -> slice:
+        return slice(self.start, self.start + len(self.classes))
+
+    @override
+    def encode_indicators(self, y: Array) -> dict[str, Array]:
+        return {
+            f"{self.name} {label}": np.where(np.isnan(y), np.nan, y == index)
+            for index, label in enumerate(self.classes[:MAX_SIMPLIFIED_CLASSES])
+        }
+
+    @override
+    def to_numbers(self, y: Array) -> Array:
+        return y == np.bincount(self.cast_labels(y)).argmax()
+
+    @override
+    def get_calibration_points(self, y: Array, predictions: Array) -> CalibrationPoints:
+        is_correct = predictions.argmax(axis=1) == y
+        name = "probability of the most probable class"
+        return CalibrationPoints(predictions.max(axis=1).clip(0, 1), is_correct, name, "accuracy")
+
+
+TASKS = {task.kind: task for task in (RegressionTask, OrdinalTask, BinaryTask, MulticlassTask)}
+
+
+def arrange_outputs(tasks: Iterable[LearningTask]) -> tuple[LearningTask, ...]:
+    """Give `tasks` consecutive output columns."""
+    arranged: list[LearningTask] = []
+    for task in tasks:
+        arranged.append(replace(task, start=sum(other.output_count for other in arranged)))
+    return tuple(arranged)
