@@ -9,8 +9,8 @@ from pathlib import Path
 
 from oofkit.user_code import is_user_file
 
-MAX_LISTED_CHOICES = 25
-MAX_MESSAGE_LENGTH = 400
+MAX_LISTED_CHOICES = 25  # Enough for every built-in model.
+MAX_MESSAGE_LENGTH = 400  # About five lines of a terminal.
 
 
 class OofkitError(Exception):

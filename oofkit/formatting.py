@@ -6,9 +6,9 @@ import subprocess
 import sys
 from typing import Any
 
-MIN_FIXED_POINT_VALUE = 0.01
+MIN_FIXED_POINT_VALUE = 0.01  # Within these bounds, five decimals show four to six digits.
 MAX_FIXED_POINT_VALUE = 10
-MIN_MEGABYTE_FORMAT_BYTES = 100_000
+MIN_MEGABYTE_FORMAT_BYTES = 100_000  # A smaller size would show as 0.0 MB or 0.1 MB.
 
 
 class Table:

@@ -17,7 +17,7 @@ from oofkit.evaluation import CVSplit
 from oofkit.metrics import ScoringTarget
 from oofkit.tasks import BINARY_CLASS_COUNT
 
-MAX_CONSENSUS_ROWS = 2000
+MAX_CONSENSUS_ROWS = 2000  # Enough to rank the members' distances.
 
 
 class FittedEnsembler(Protocol):

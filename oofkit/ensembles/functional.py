@@ -26,7 +26,7 @@ type NamedPredictions = Mapping[str, ArrayLike] | Any
 
 MATRIX_NDIM = 2
 
-DEFAULT_FOLD_COUNT = 5
+DEFAULT_FOLD_COUNT = 5  # As in a workspace.
 
 
 def create_evaluator(

@@ -24,23 +24,23 @@ from oofkit.metrics.decision_rules import DEFAULT_THRESHOLD
 # Computing and scoring a weighted sum reads each element at least this many times.
 PASSES_PER_STEP = 4
 
-MAX_REFERENCE_SAMPLE_ROWS = 500
+MAX_REFERENCE_SAMPLE_ROWS = 500  # Any accurate member serves as the reference.
 
 # Every step is scored exactly up to this cost, in which each call counts as a number of elements.
 MAX_EXACT_ELEMENTS = 100_000
 CALL_OVERHEAD_ELEMENTS = 2_000
-HESSIAN_SAMPLE_ELEMENTS = 12_000
-MIN_HESSIAN_SAMPLE_ROWS = 100
-BLOCK_ELEMENTS = 250_000
-SHORTLIST_SIZE = 3
-LONG_SHORTLIST_SIZE = 8
+HESSIAN_SAMPLE_ELEMENTS = 12_000  # The Hessian only ranks steps, which the metric then verifies.
+MIN_HESSIAN_SAMPLE_ROWS = 100  # However many classes there are.
+BLOCK_ELEMENTS = 250_000  # Fits the processor's cache.
+SHORTLIST_SIZE = 3  # Each entry costs one call of the metric.
+LONG_SHORTLIST_SIZE = 8  # Where a wrong step would end the climb or set its start.
 # The step size is 1 / step, so the quadratic model stays accurate for geometrically longer.
 RECENTER_GROWTH_FACTOR = 1.35
-TIE_TOLERANCE_ULPS = 4
-INVARIANT_POLYNOMIAL_DEGREE = 3
+TIE_TOLERANCE_ULPS = 4  # Sums in another order differ by this much.
+INVARIANT_POLYNOMIAL_DEGREE = 3  # A cubic approximates the monotonic transformations.
 
-MAX_STEPS = 10_000
-MIN_COMPRESSED_ROWS_PER_MEMBER = 50
+MAX_STEPS = 10_000  # The weights then have four decimals.
+MIN_COMPRESSED_ROWS_PER_MEMBER = 50  # On fewer rows, the decomposition costs more than it saves.
 
 
 class EnsembleObjective:

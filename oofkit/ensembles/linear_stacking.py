@@ -24,53 +24,53 @@ from oofkit.tasks import ClassObjective, Logistic, Quantile, Softmax, SquaredErr
 
 # Multiples of the curvature along the differences between members.
 PENALTIES = np.logspace(1, -4, 11)
-NON_NEGATIVE_PENALTIES = PENALTIES[::2]
-MIN_DISAGREEMENT_FRACTION = 1e-4
+NON_NEGATIVE_PENALTIES = PENALTIES[::2]  # The constraint already regularizes.
+MIN_DISAGREEMENT_FRACTION = 1e-4  # Identical members would otherwise get no penalty.
 # A normal prior with standard deviation 0.5, so that a rare class's few rows cannot set its bias.
 CLASS_BIAS_PENALTY = 4.0
 # A normal prior with standard deviation 2, which bounds the weights when the classes are separable.
 MIN_LOGISTIC_PENALTY = 0.25
 # A standard normal prior. Without it, a nearly constant member can get a weight in the hundreds.
 MIN_REGRESSION_PENALTY = 1.0
-MIN_PENALTY_SCALE = 0.01
+MIN_PENALTY_SCALE = 0.01  # Even a constant member keeps some penalty.
 # The expansion is not trusted where it predicts a greater relative increase in the loss.
 MAX_LOSS_INCREASE = 0.5
-RELATIVE_DAMPING = 1e-7
-MIN_CURVATURE = 1e-30
-MAX_REENTRY_ITERATIONS = 12
+RELATIVE_DAMPING = 1e-7  # The precision of a float32 Hessian.
+MIN_CURVATURE = 1e-30  # Guards a division by zero.
+MAX_REENTRY_ITERATIONS = 12  # Block pivoting can cycle, so weights then only leave.
 
-MAX_CALIBRATION_ROWS = 50_000
-MAX_CALIBRATION_ELEMENTS = 500_000
-CLIMB_MEMBER_COUNT = 8
-CLIMB_STEPS = 12
-MAX_SHIFTED_CLASSES = 8
-EVALUATIONS_PER_PARAMETER = 50
-PARAMETER_TOLERANCE = 0.02
+MAX_CALIBRATION_ROWS = 50_000  # Ample for a few parameters, which take hundreds of metric calls.
+MAX_CALIBRATION_ELEMENTS = 500_000  # The same bound for many classes.
+CLIMB_MEMBER_COUNT = 8  # Each step calls the metric once for each member.
+CLIMB_STEPS = 12  # The weights are only mixed in, so twelfths are fine enough.
+MAX_SHIFTED_CLASSES = 8  # Nelder-Mead stalls in more dimensions.
+EVALUATIONS_PER_PARAMETER = 50  # A quarter of SciPy's default, as the tolerance is coarse.
+PARAMETER_TOLERANCE = 0.02  # In the units below.
 # A search parameter of 1 changes the log scale, the shift or the mixture by these amounts.
 LOG_SCALE_STEP = 0.1
 SHIFT_STEP = 0.5
 MIXTURE_STEP = 0.25
 
-MIN_ROWS_PER_FOLD = 5
+MIN_ROWS_PER_FOLD = 5  # The mean of fewer rows is signal, not a fold's effect.
 
-MIN_INNER_FOLDS = 3
-MAX_INNER_FOLDS = 5
-BLOCKS_PER_INNER_FOLD = 4
-MIN_CHUNK_ROWS = 128
+MIN_INNER_FOLDS = 3  # With two, the penalty would be chosen for half the rows.
+MAX_INNER_FOLDS = 5  # Each holds one Hessian.
+BLOCKS_PER_INNER_FOLD = 4  # So that each inner fold spans a sorted table.
+MIN_CHUNK_ROWS = 128  # A thinner matrix product is mostly overhead.
 # Gradients are exact, so a Hessian from this many rows slows convergence without moving its limit.
 HESSIAN_ROWS_PER_MEMBER = 100
 MIN_HESSIAN_ROWS = 50_000
 # The absolute error is smoothed over the larger of these fractions of its median and its mean.
 MEDIAN_SMOOTHING_FRACTION = 0.1
 MEAN_SMOOTHING_FRACTION = 1e-3
-MIN_SMOOTHING = 1e-12
+MIN_SMOOTHING = 1e-12  # Guards a division by zero.
 
-MAX_NEWTON_ITERATIONS = 16
+MAX_NEWTON_ITERATIONS = 16  # Only separable classes need as many.
 # The penalty and a sampled Hessian are kept once an iteration reduces the loss by less than this.
 PENALTY_TOLERANCE = 0.02
-CONVERGENCE_TOLERANCE = 1e-4
-MAX_START_ROWS = 20_000
-STEP_SIZES = (1, 0.5, 0.2, 0.05)
+CONVERGENCE_TOLERANCE = 1e-4  # Convergence is quadratic, so the next gain would be negligible.
+MAX_START_ROWS = 20_000  # Ample for a scale and the biases.
+STEP_SIZES = (1, 0.5, 0.2, 0.05)  # A backtracking line search.
 # Each such gain in cross-validated log-likelihood multiplies the odds of negative weights by e.
 EVIDENCE_SCALE_NATS = 10
 # n rows are no evidence for probabilities far below 1 / n, which separable classes would get.

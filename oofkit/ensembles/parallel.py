@@ -16,7 +16,7 @@ from oofkit.arrays import Array
 MIN_THREADED_ELEMENTS = 1_000_000
 # A fixed partition fixes the order of floating-point additions.
 SUM_PARTITION_COUNT = 8
-GRAM_CHUNK_ELEMENTS = 4096
+GRAM_CHUNK_ELEMENTS = 4096  # Fits the cache, and bounds single-precision sums' rounding error.
 
 
 def map_in_threads[T, R](

@@ -16,8 +16,8 @@ from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.metrics import ScoringTarget
 from oofkit.tasks import LearningTask
 
-CLIP_EPSILONS = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)
-MAX_PROBABILITY = 1 - 1e-12
+CLIP_EPSILONS = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)  # From none to a tenth, on a log scale.
+MAX_PROBABILITY = 1 - 1e-12  # Keeps logits finite.
 
 
 def _clip_values(values: Array, bounds: Sequence[float | None]) -> Array:

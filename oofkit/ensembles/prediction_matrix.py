@@ -15,18 +15,18 @@ from oofkit.metrics import ScoringTarget
 
 type Link = Literal["plain", "logit", "rank"]
 
-PROBABILITY_EPSILON = 1e-5
+PROBABILITY_EPSILON = 1e-5  # Bounds logits at 11.5, so one certain member cannot decide a sum.
 # Summed or rounded probabilities can lie this far outside [0, 1].
 PROBABILITY_TOLERANCE = 1e-3
-MAX_RANK_KNOTS = 4096
+MAX_RANK_KNOTS = 4096  # Interpolated ranks then have under a 4,000th of error.
 
 # Above this size, memory bandwidth limits the speed, and single precision halves the traffic.
 MAX_FLOAT64_ELEMENTS = 2_000_000
 # Single precision keeps five digits of the variation up to this ratio of mean to deviation.
 MAX_FLOAT32_OFFSET_RATIO = 100
-MAX_OFFSET_SAMPLE_ROWS = 10_000
-CHUNK_ELEMENTS = 50_000
-MEMBERS_PER_BATCH = 16
+MAX_OFFSET_SAMPLE_ROWS = 10_000  # The offset only has to be near the values.
+CHUNK_ELEMENTS = 50_000  # Fits the processor's cache.
+MEMBERS_PER_BATCH = 16  # Bounds the members that are in memory at once.
 # Below this fraction of nonzero weights, a loop over members is faster than a matrix product.
 MAX_SPARSE_WEIGHT_FRACTION = 0.25
 

@@ -22,9 +22,9 @@ from oofkit.native_libraries import import_booster
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
-MAX_MEMBER_COLUMNS = 24
-MAX_ROUNDS = 500
-EARLY_STOPPING_ROUNDS = 10
+MAX_MEMBER_COLUMNS = 24  # The members are nearly collinear, so more add only time.
+MAX_ROUNDS = 500  # Early stopping ends a fit long before.
+EARLY_STOPPING_ROUNDS = 10  # Boosting starts near the optimum, so a gain shows at once.
 VALIDATION_INNER_FOLDS = 2
 DEFAULT_PARAMS = {
     "max_depth": 3,

@@ -15,16 +15,16 @@ from oofkit.evaluation.score import SCORE_VERSION, Score
 from oofkit.metrics import Metric, ScoringTarget
 from oofkit.tasks import LearningTask
 
-SUBSAMPLE_COUNT = 48
-MAX_SUBSAMPLE_ROWS = 16_000
-MAX_SUBSAMPLE_FRACTION = 0.5
+SUBSAMPLE_COUNT = 48  # Estimates a standard error to about a tenth of itself.
+MAX_SUBSAMPLE_ROWS = 16_000  # Bounds the time. The deviations are scaled to all rows.
+MAX_SUBSAMPLE_FRACTION = 0.5  # Half-samples vary as much as bootstrap samples do.
 # Up to this row count a subsample has an exact size. Above it, rows are drawn independently.
 MAX_PERMUTED_ROWS = 100
-MIN_GROUP_COUNT = 4
-MIN_SUBSAMPLE_GROUPS = 8
+MIN_GROUP_COUNT = 4  # Fewer groups have too few distinct halves.
+MIN_SUBSAMPLE_GROUPS = 8  # A score of fewer groups is not near normal.
 
 REPEATED_NDIM = 3
-MAX_PROBED_ROWS = 2000
+MAX_PROBED_ROWS = 2000  # Enough to show how the metric responds to a shift.
 MAX_POOLING_BIAS = 0.01
 """How far from chance a constant may score. Real models are biased far less than a constant."""
 ROUNDING_ROWS = 3

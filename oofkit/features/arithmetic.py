@@ -15,13 +15,13 @@ from oofkit.features.selection import MAX_PROXY_ROWS, fit_proxy_model
 
 type Columns = dict[str, Array]
 
-MAX_INPUT_COLUMNS = 40
-MAX_PAIRED_COLUMNS = 10
-MAX_AGGREGATED_COLUMNS = 5
-MAX_GROUP_COLUMNS = 3
-MAX_NESTED_EXPRESSIONS = 3
-MIN_DISTINCT_VALUES = 3
-MODULI = (1, 10, 100)
+MAX_INPUT_COLUMNS = 40  # The proxy model's time grows with its columns.
+MAX_PAIRED_COLUMNS = 10  # Their 45 pairs give 180 expressions to rank.
+MAX_AGGREGATED_COLUMNS = 5  # Each gives up to nine expressions.
+MAX_GROUP_COLUMNS = 3  # Each gives two expressions for each aggregated column.
+MAX_NESTED_EXPRESSIONS = 3  # Each gives 40 expressions in the second round.
+MIN_DISTINCT_VALUES = 3  # A tree splits on an indicator directly.
+MODULI = (1, 10, 100)  # The decimals and the last digits, which reveal rounding.
 OPERATIONS = {"+": np.add, "−": np.subtract, "×": np.multiply, "/": np.divide}
 
 

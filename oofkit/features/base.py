@@ -10,7 +10,7 @@ from oofkit.arrays import Array
 from oofkit.features.matrix import FeatureMatrix, SparseMatrix
 from oofkit.tasks import TrainingTarget
 
-MAX_ENCODED_ELEMENTS = 120_000_000
+MAX_ENCODED_ELEMENTS = 120_000_000  # 480 MB in single precision, for one encoder and fold.
 
 
 class Column(NamedTuple):

@@ -12,26 +12,26 @@ from oofkit.features.base import VectorizerOption
 if TYPE_CHECKING:
     from oofkit.competition import Competition
 
-MAX_LOW_CARDINALITY = 24
-MAX_CATEGORIES = 1000
+MAX_LOW_CARDINALITY = 24  # Hours, months and ratings stay below it.
+MAX_CATEGORIES = 1000  # More distinct phrases share words, however many rows they have.
 ROWS_PER_CATEGORY = 50
 """With this many rows each, a model learns the values directly, and their words add nothing."""
-MAX_INSPECTED_STRINGS = 2000
-MAX_INSPECTED_CHARACTERS = 200
-MAX_INSPECTED_ELEMENTS = 4_000_000
-MIN_MEAN_SPACE_COUNT = 1.5
-MIN_MEAN_UNSPACED_LETTER_COUNT = 8
+MAX_INSPECTED_STRINGS = 2000  # Estimates a fraction to about one percent.
+MAX_INSPECTED_CHARACTERS = 200  # The start of a value shows whether it is text.
+MAX_INSPECTED_ELEMENTS = 4_000_000  # Keeps the detection under a second.
+MIN_MEAN_SPACE_COUNT = 1.5  # A first and a last name are not text.
+MIN_MEAN_UNSPACED_LETTER_COUNT = 8  # Longer than a name in those scripts.
 UNSPACED_LETTER_PATTERN = "[\u0e00-\u0eff\u3040-\u30ff\u4e00-\u9fff]"
 """Thai, Lao, kana and Han, which are written without spaces."""
 TOKEN_PATTERN = r"\d+\.\d+|[^\W_]+"
 MIN_SHARED_TOKEN_FRACTION = 0.2
 """The tokens of codes and names seldom change position, and those of lists nearly always."""
-MIN_DELIMITED_FRACTION = 0.9
-MIN_ROWS_PER_ID = 2
+MIN_DELIMITED_FRACTION = 0.9  # Allows for placeholders among regular values.
+MIN_ROWS_PER_ID = 2  # An id that does not repeat has no statistics.
 MIN_STRING_IDS = 64
 """Fewer levels are one-hot encoded or split natively by every model."""
-MIN_ID_Z_SCORE = 4.0
-VARIANCE_EPSILON = 1e-12
+MIN_ID_Z_SCORE = 4.0  # Rare by chance, even among hundreds of columns.
+VARIANCE_EPSILON = 1e-12  # Guards a division by zero.
 RATIO_VARIANCE = 4
 """The variance of a squared normal, 2, nearly doubled by the overlap of second differences."""
 

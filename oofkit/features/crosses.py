@@ -24,20 +24,20 @@ from oofkit.features.target_encoding import (
 type Cross = tuple[str, ...]
 """The sorted names of the keys that are crossed."""
 
-MAX_SCORED_ROWS = 120_000
-MAX_KEY_COLUMNS = 20
-MAX_KEYS = 24
-MAX_PAIRED_COLUMNS = 13
-MIN_ROWS_PER_CODE = 3
-BIN_COUNT = 12
-MIN_BINNED_VALUES = 4 * BIN_COUNT
-SHORTLIST_SIZE = 30
-MAX_SHORTLISTS = 3
-EXTENDED_PAIR_COUNT = 5
-MIN_Z_SCORE = 3.0
-SMOOTHING_ROWS = 8
-RESIDUAL_STEP_SIZE = 0.5
-VARIANCE_EPSILON = 1e-30
+MAX_SCORED_ROWS = 120_000  # Hundreds of crosses are scored, each in a pass over these rows.
+MAX_KEY_COLUMNS = 20  # The pairs grow quadratically.
+MAX_KEYS = 24  # A number can give two keys: its values, and its bins.
+MAX_PAIRED_COLUMNS = 13  # Their 78 pairs, with counts, fill `MAX_ENCODED_COLUMNS`.
+MIN_ROWS_PER_CODE = 3  # With fewer, most rows have no neighbor in their group.
+BIN_COUNT = 12  # A pair of binned columns then has 144 well-filled cells.
+MIN_BINNED_VALUES = 4 * BIN_COUNT  # Fewer values serve as bins themselves.
+SHORTLIST_SIZE = 30  # Only these are scored again after each selection.
+MAX_SHORTLISTS = 3  # Each costs a pass over all pairs.
+EXTENDED_PAIR_COUNT = 5  # All triples would take seven times as long as the pairs.
+MIN_Z_SCORE = 3.0  # Under one of 300 crosses passes by chance.
+SMOOTHING_ROWS = 8  # Within `SMOOTHING_RANGE` of the encoding that follows.
+RESIDUAL_STEP_SIZE = 0.5  # The effects are noisy, so only part of each is removed.
+VARIANCE_EPSILON = 1e-30  # Guards a division by zero.
 
 
 @dataclass(frozen=True)

@@ -21,8 +21,8 @@ from oofkit.hashing import compute_digest, digest_file
 
 REQUIRED_MODULES = ("onnxruntime", "tokenizers", "huggingface_hub")
 TOKENIZER_FILENAME = "tokenizer.json"
-MAX_CHARACTERS_PER_TOKEN = 16
-MAX_CACHE_BYTES = 2 * 10**9
+MAX_CHARACTERS_PER_TOKEN = 16  # Generous, so that cutting a text early loses no token.
+MAX_CACHE_BYTES = 2 * 10**9  # About a million texts.
 URL_PATTERN = r"https?://\S+"
 
 logger = logging.getLogger("oofkit")

@@ -12,8 +12,8 @@ from oofkit.arrays import Array
 type SparseMatrix = scipy.sparse.csr_array
 """An alias is evaluated lazily, so a dense table never waits for `scipy.sparse` to load."""
 
-MAX_FLOAT64_ELEMENTS = 2_000_000
-MIN_CATEGORICAL_LEVELS = 3
+MAX_FLOAT64_ELEMENTS = 2_000_000  # Beyond this, memory matters more than the last digits.
+MIN_CATEGORICAL_LEVELS = 3  # Two levels are one indicator, in any order.
 
 
 @dataclass(frozen=True)

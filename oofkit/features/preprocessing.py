@@ -9,13 +9,13 @@ from oofkit.features.matrix import FeatureMatrix
 
 type Scale = Literal["none", "standard", "robust"]
 
-MAX_FIT_ROWS = 50_000
-MAX_ONE_HOT_COLUMNS = 400
-MIN_ONE_HOT_LEVELS = 4
-MIN_MISSING_FRACTION = 0.005
-SCALE_EPSILON = 1e-12
-SOFT_CLIP_BOUND = 3
-MIN_KNOT_COUNT = 3
+MAX_FIT_ROWS = 50_000  # Estimates a quantile to a fraction of a percent.
+MAX_ONE_HOT_COLUMNS = 400  # A dense model's time grows with its columns.
+MIN_ONE_HOT_LEVELS = 4  # However many columns share that limit.
+MIN_MISSING_FRACTION = 0.005  # A rarer indicator is nearly constant.
+SCALE_EPSILON = 1e-12  # A smaller spread is rounding error.
+SOFT_CLIP_BOUND = 3  # As in RealMLP (Holzmüller et al., 2024).
+MIN_KNOT_COUNT = 3  # Two knots would only repeat the column.
 
 
 class NumericPreprocessor:

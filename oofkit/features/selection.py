@@ -10,10 +10,10 @@ from oofkit.features.matrix import FeatureMatrix
 from oofkit.native_libraries import import_booster
 from oofkit.tasks import Logistic, Softmax, TrainingTarget, ValueObjective
 
-MAX_PROXY_ROWS = 25_000
-MAX_CORRELATION_ELEMENTS = 20_000_000
-SMALL_TABLE_ROWS = 5000
-MAX_NATIVE_LEVELS = 64
+MAX_PROXY_ROWS = 25_000  # Enough to rank columns, in a fraction of a second.
+MAX_CORRELATION_ELEMENTS = 20_000_000  # 80 MB in single precision.
+SMALL_TABLE_ROWS = 5000  # On fewer rows, large trees would rank columns by noise.
+MAX_NATIVE_LEVELS = 64  # Categorical splits on more levels overfit, and inflate the gain.
 PROXY_OBJECTIVES = {
     ValueObjective: ("l2", 50),
     Logistic: ("binary", 50),

@@ -17,14 +17,14 @@ from oofkit.tasks import LearningTask
 type StepTable = pd.DataFrame | SparseMatrix
 """The input or the output of a feature step."""
 
-UNIQUENESS_SAMPLE_ROWS = 1000
+UNIQUENESS_SAMPLE_ROWS = 1000  # Most columns repeat a value by then, which saves the full check.
 
-UNSEEN_CODE = -1
-AFFINE_TOLERANCE = 1e-6
+UNSEEN_CODE = -1  # As in `pandas.factorize`.
+AFFINE_TOLERANCE = 1e-6  # Allows for single precision.
 MIN_AFFINE_VALUES = 3  # A line passes through any two.
 # An aggregate, such as a count, may include the new rows while most stored values hardly move.
 MAX_RELATIVE_CHANGE = 0.1
-MAX_CHANGED_FRACTION = 0.1
+MAX_CHANGED_FRACTION = 0.1  # New rows move a few stored rows' values; a rescaling moves all.
 
 
 def is_transformer(step: Any) -> bool:

@@ -15,14 +15,14 @@ from oofkit.features.matrix import FeatureMatrix
 from oofkit.tasks import TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
-MAX_QUANTILE_ROWS = 20_000
+MAX_QUANTILE_ROWS = 20_000  # Estimates a bin's edge to under one percent.
 
-MAX_ENCODED_COLUMNS = 160
-MIN_ENCODED_LEVELS = 5
-MIN_DISTINCT_NUMBERS = 10
-MIN_ROWS_PER_NUMBER = 5
-SMOOTHING_RANGE = (1, 30)
-VARIANCE_EPSILON = 1e-12
+MAX_ENCODED_COLUMNS = 160  # A booster's time grows with its columns.
+MIN_ENCODED_LEVELS = 5  # A tree separates fewer levels by itself.
+MIN_DISTINCT_NUMBERS = 10  # The same holds for numbers, whose order helps the tree.
+MIN_ROWS_PER_NUMBER = 5  # The mean of fewer rows is mostly noise.
+SMOOTHING_RANGE = (1, 30)  # In rows. The estimate is noisy, and can be negative.
+VARIANCE_EPSILON = 1e-12  # Guards a division by zero.
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,24 +15,24 @@ from oofkit.features.matrix import FeatureMatrix, SparseMatrix
 from oofkit.tasks import TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
-HASH_BITS = 22
-HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
-CHARACTER_NGRAM_SIZES = range(2, 6)
+HASH_BITS = 22  # Twenty buckets for each kept n-gram, so few collide.
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
+CHARACTER_NGRAM_SIZES = range(2, 6)  # From word endings to short words.
 WORD_SEPARATOR_PATTERN = r"[^\pL\pM\pN]+"
 
-MAX_TOPIC_COUNT = 12
-MAX_TOPIC_WORDS = 5000
-MIN_TOPIC_WORD_TEXTS = 3
-MAX_TOPIC_FIT_TEXTS = 20_000
-MIN_TOPIC_PREFIX = 200
-MIN_NGRAM_TEXTS = 2
-MAX_NGRAM_COLUMNS = 200_000
-MAX_BIGRAM_CORPUS_CHARACTERS = 30_000_000
-MAX_PREFIX_CORPUS_CHARACTERS = 4_000_000
-MIN_CHARACTER_NGRAM_PREFIX = 40
-SCORE_FOLD_COUNT = 5
-SCORE_PENALTY = 4.0
-SCORE_TOLERANCE = 1e-2
+MAX_TOPIC_COUNT = 12  # Trees gain little from further, weaker directions.
+MAX_TOPIC_WORDS = 5000  # Rarer words hardly affect the leading directions.
+MIN_TOPIC_WORD_TEXTS = 3  # A word in fewer texts links none of them.
+MAX_TOPIC_FIT_TEXTS = 20_000  # Keeps the decomposition under a second.
+MIN_TOPIC_PREFIX = 200  # In characters: about one sentence.
+MIN_NGRAM_TEXTS = 2  # An n-gram of one text cannot predict another.
+MAX_NGRAM_COLUMNS = 200_000  # Bounds the saved coefficients to a megabyte for each output.
+MAX_BIGRAM_CORPUS_CHARACTERS = 30_000_000  # Word pairs double the time and the memory.
+MAX_PREFIX_CORPUS_CHARACTERS = 4_000_000  # Each character gives four n-grams.
+MIN_CHARACTER_NGRAM_PREFIX = 40  # A shorter prefix says little about its text.
+SCORE_FOLD_COUNT = 5  # Each inner fold costs one more fit.
+SCORE_PENALTY = 4.0  # The first penalty of `sparse-linear`.
+SCORE_TOLERANCE = 1e-2  # The scores only feed another model, so a rough solve suffices.
 
 
 # TF-IDF matrices of hashed word and character n-grams.

@@ -22,10 +22,10 @@ from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, FeatureMatrix, Sparse
 from oofkit.features.steps import StepTable, drop_column
 from oofkit.features.text import TopicEncoder
 
-MAX_DISTINCT_FRACTION = 0.7
+MAX_DISTINCT_FRACTION = 0.7  # Beyond this, most new rows have an unseen code.
 DELIMITERS = ("/", "_", "|", "-", ":", ",", " ")
-MAX_DELIMITER_COUNT = 4
-MIN_ALPHANUMERIC_FRACTION = 0.8
+MAX_DELIMITER_COUNT = 4  # A value with more parts is a list or text.
+MIN_ALPHANUMERIC_FRACTION = 0.8  # Allows for placeholders among codes such as `C85`.
 NUMBER_PATTERN = r"-?\d{1,15}(?:\.\d+)?"
 # Delimiters alone would leave a sign, a bracket or `PM` attached to a number.
 PART_PATTERNS = (
@@ -36,7 +36,7 @@ PART_PATTERNS = (
     ),
 )
 
-MAX_FINITE_MAGNITUDE = 1e30
+MAX_FINITE_MAGNITUDE = 1e30  # Twice this still fits single precision.
 
 
 @dataclass

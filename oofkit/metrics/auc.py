@@ -10,9 +10,9 @@ from oofkit.metrics.base import Metric, ScoreFunction, apply_weights, register_m
 from oofkit.metrics.probability import compute_log_loss_derivatives, compute_logit_derivatives
 
 LOGIT_SMOOTHING = 0.2  # A fraction of the mean of p(1 - p).
-HISTOGRAM_BIN_COUNT = 256
-GRADIENT_KERNEL = np.array([0.25, 0.5, 0.25])
-HESSIAN_KERNEL = np.hanning(17) / 8
+HISTOGRAM_BIN_COUNT = 256  # The derivatives only rank steps, so coarse densities suffice.
+GRADIENT_KERNEL = np.array([0.25, 0.5, 0.25])  # The lightest smoothing of a histogram.
+HESSIAN_KERNEL = np.hanning(17) / 8  # Wider, as a density's slope is noisier. It sums to 1.
 
 
 def _score_one_vs_rest(

@@ -7,8 +7,9 @@ import numpy as np
 from oofkit.arrays import Array, subsample_rows, to_class_columns
 from oofkit.metrics.base import DecisionRule, ScoringTarget
 
-CUT_POINT_GRID_SIZE = 128
-MAX_CLASS_WEIGHT_ROWS = 100_000
+CUT_POINT_GRID_SIZE = 128  # A finer grid would fit noise.
+MAX_CLASS_WEIGHT_ROWS = 100_000  # Ample for one exponent.
+# From argmax to just beyond balanced classes.
 INVERSE_FREQUENCY_EXPONENTS = np.arange(0, 1.3, 0.125)
 DEFAULT_THRESHOLD = 0.5
 # Within these bounds, one pass over the values per edge is faster than a binary search per value.

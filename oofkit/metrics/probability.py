@@ -13,7 +13,7 @@ from oofkit.metrics.base import (
     register_metric,
 )
 
-GRADIENT_EPSILON = 1e-4
+GRADIENT_EPSILON = 1e-4  # Keeps one certain and wrong row from dominating the gradient.
 HESSIAN_SMOOTHING = 0.02  # A fraction of the mean of p(1 - p).
 
 

@@ -9,7 +9,7 @@ from oofkit.errors import OofkitError
 from oofkit.metrics.base import Metric, apply_weights, register_metric, register_metric_family
 from oofkit.tasks import AbsoluteError, Quantile, SquaredError
 
-BANDWIDTH_SAMPLE_ROWS = 2000
+BANDWIDTH_SAMPLE_ROWS = 2000  # Estimates a quantile to about one percent.
 # The bandwidth's lower bound, as a fraction of the mean absolute error.
 MIN_BANDWIDTH_FRACTION = 0.02
 

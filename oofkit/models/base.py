@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from optuna.distributions import BaseDistribution
 
 
-MIN_LOG_SCALE_RATIO = 5
+MIN_LOG_SCALE_RATIO = 5  # Over a narrower range, the two scales sample nearly alike.
 
 type SearchSpace = Mapping[str, tuple[float, float] | list[Any] | BaseDistribution]
 """For each parameter: a `(low, high)` range, a list of choices, or an Optuna distribution."""

@@ -32,9 +32,9 @@ type EffectiveParams = Mapping[str, Mapping[str, Any]]
 """For each fit of a fold, the parameters that repeat it without a deadline."""
 
 MAX_FIT_TIME_FRACTION = 0.8
-MIN_FIT_SECONDS = 0.2
-LOG_UNIT_MEDIAN_FRACTION = 0.05
-MAX_LOG_EXTRAPOLATION = 0.5
+MIN_FIT_SECONDS = 0.2  # An overdue fit still gets time for a few steps.
+LOG_UNIT_MEDIAN_FRACTION = 0.05  # Zeros stay near the bulk, whatever the target's unit.
+MAX_LOG_EXTRAPOLATION = 0.5  # The exponential would turn one stray prediction into the whole error.
 
 type FeatureCache = dict[tuple[str, ...], Any]
 """Features of one set of new rows, keyed by the digests of the fitted stages that made them."""

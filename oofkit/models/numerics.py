@@ -18,9 +18,9 @@ from oofkit.tasks import (
 
 MAX_MATRIX_CLASSES = 8
 """More classes share one temperature, since a matrix has too many parameters to fit."""
-MAX_CALIBRATION_ELEMENTS = 2_000_000
-CALIBRATION_PENALTY = 0.5
-LOG_TEMPERATURE_BOUNDS = (-5.0, 6.0)
+MAX_CALIBRATION_ELEMENTS = 2_000_000  # Ample for a few dozen parameters, and under a second.
+CALIBRATION_PENALTY = 0.5  # Keeps the slopes finite when the classes are separable.
+LOG_TEMPERATURE_BOUNDS = (-5.0, 6.0)  # From the class frequencies alone to near certainty.
 
 
 @dataclass(frozen=True)

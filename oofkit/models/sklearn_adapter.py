@@ -20,7 +20,7 @@ from oofkit.tasks import BINARY_CLASS_COUNT, Objective, TrainingTarget
 COLUMN_SELECTOR_ATTRIBUTES = ("transformers", "func", "transformer_list")
 COLUMN_LIST_PARAMS = ("categorical_features", "cat_features", "text_features")
 
-PROBABILITY_TOLERANCE = 1e-3
+PROBABILITY_TOLERANCE = 1e-3  # Allows for single precision and for rounded outputs.
 THREAD_PARAMS = {"n_jobs", "thread_count"}
 MISSING_CATEGORY = "(missing)"
 

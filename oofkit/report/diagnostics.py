@@ -11,9 +11,9 @@ from oofkit.competition import Competition
 from oofkit.evaluation import Evaluator
 from oofkit.store import PredictionRecord, PredictionStore
 
-MAX_SAMPLED_ROWS = 20_000
-MAX_LISTED_COLUMNS = 20
-DRIFT_BIN_COUNT = 10
+MAX_SAMPLED_ROWS = 20_000  # Estimates a fraction or a correlation to under one percent.
+MAX_LISTED_COLUMNS = 20  # As many bars as one figure holds.
+DRIFT_BIN_COUNT = 10  # More bins would show sampling noise as drift.
 
 
 def compute_error_correlation(

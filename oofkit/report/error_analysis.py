@@ -15,17 +15,17 @@ from oofkit.report.diagnostics import assign_bins
 from oofkit.report.plots import Section
 from oofkit.tasks import LearningTask
 
-MAX_ANALYZED_TARGETS = 3
-MAX_CONFUSION_CLASSES = 12
-MAX_SCATTER_POINTS = 1500
-MAX_SEGMENT_SAMPLE_ROWS = 100_000
-MAX_AXIS_LABEL_LENGTH = 50
-MAX_LISTED_ROWS = 10
-MAX_LISTED_COLUMNS = 6
-MIN_SEGMENT_ROWS = 20
-MIN_SEGMENT_Z_SCORE = 2
-CALIBRATION_BIN_COUNT = 10
-SEGMENT_BIN_COUNT = 8
+MAX_ANALYZED_TARGETS = 3  # Each adds four sections to the page.
+MAX_CONFUSION_CLASSES = 12  # More cells would be unreadable.
+MAX_SCATTER_POINTS = 1500  # Each point is an element of the SVG.
+MAX_SEGMENT_SAMPLE_ROWS = 100_000  # Every column is ranked, so this bounds the time.
+MAX_AXIS_LABEL_LENGTH = 50  # The width of a figure, in characters.
+MAX_LISTED_ROWS = 10  # A table that can be read at a glance.
+MAX_LISTED_COLUMNS = 6  # The width of the page.
+MIN_SEGMENT_ROWS = 20  # The mean error of fewer rows is not near normal.
+MIN_SEGMENT_Z_SCORE = 2  # Two standard errors, as on the leaderboard.
+CALIBRATION_BIN_COUNT = 10  # The caption says deciles.
+SEGMENT_BIN_COUNT = 8  # Gives each weekday a segment of its own.
 
 
 @dataclass(frozen=True)

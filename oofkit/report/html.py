@@ -20,8 +20,8 @@ from oofkit.training import StoredEnsembles
 
 logger = logging.getLogger("oofkit")
 
-MAX_PLOTTED_RECORDS = 20
-MIN_DRIFT_TEST_ROWS = 20
+MAX_PLOTTED_RECORDS = 20  # As many rows as one figure holds.
+MIN_DRIFT_TEST_ROWS = 20  # Two rows for each bin.
 # The end of the template's title element. It identifies the files that oofkit may overwrite.
 REPORT_SIGNATURE = " · oofkit</title>".encode()
 

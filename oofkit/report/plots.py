@@ -23,7 +23,7 @@ COLORS = {
     RecordKind.EXTERNAL: "#8a6bb8",
     RecordKind.ENSEMBLE: "#d9822b",
 }
-WIDTH_INCHES = 5.6
+WIDTH_INCHES = 5.6  # This and the limits below keep the labels legible in a column of the page.
 MARGIN_INCHES = 0.9
 ROW_HEIGHT_INCHES = 0.21
 MIN_ROWS = 4

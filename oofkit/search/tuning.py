@@ -30,9 +30,9 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("oofkit")
 
-TUNING_FOLD_FRACTION = 0.6
-RANDOM_TRIAL_COUNT = 6
-UNPRUNED_TRIAL_COUNT = 4
+TUNING_FOLD_FRACTION = 0.6  # Three of five folds. The others measure the optimism.
+RANDOM_TRIAL_COUNT = 6  # Fewer than Optuna's ten, since a study may have only twenty.
+UNPRUNED_TRIAL_COUNT = 4  # The median of fewer trials would prune at random.
 FAILURE_ATTRIBUTE = "failure"
 
 

@@ -24,27 +24,28 @@ type Covariance = Callable[[Array, Array], Array]
 CHILD_FRACTION = 0.58
 """The fraction of a cell's rows in each half. The overlap gives the boundary its neighbors."""
 
-AMPLITUDES = (2, 6, 20, 60, 200)
-MAX_NEWTON_STEPS = 8
-LOGIT_TOLERANCE = 0.5
-MIN_VARIANCE = 1e-5
+AMPLITUDES = (2, 6, 20, 60, 200)  # Steps of about 3, from noisy to separable classes.
+MAX_NEWTON_STEPS = 8  # Each amplitude starts from the last one's mode, so few are needed.
+LOGIT_TOLERANCE = 0.5  # Newton's method converges quadratically after a step this small.
+MIN_VARIANCE = 1e-5  # Keeps the working response of a certain row finite.
 
-CHUNK_ROWS = 5000
+CHUNK_ROWS = 5000  # Bounds a covariance block to about 100 MB.
 COVARIANCE_CHUNK_ROWS = 64
 """So that the temporary arrays stay in the processor's cache."""
+# The support rows are saved with the model, so this bounds its size.
 MAX_SUPPORT_ELEMENTS = 15_000_000
-MAX_BASIS_COLUMNS = 1200
+MAX_BASIS_COLUMNS = 1200  # Each is a hyperparameter, and `tuning_rows` rows determine no more.
 MAX_LAPLACE_COST = 1500**3
 """In outputs times rows cubed."""
-OPTIMIZATION_TIME_FRACTION = 0.6
-MIN_NOISE = 1e-4
+OPTIMIZATION_TIME_FRACTION = 0.6  # The rest is for the solve on all rows.
+MIN_NOISE = 1e-4  # Keeps the Gram matrix of duplicate rows positive definite.
 RELATIVE_JITTER = 1e-5
 """The kernel's terms have single precision, so this fraction of their variance is noise."""
-MIN_DISTANCE = 1e-5
-MAX_LOG_MAGNITUDE = 9
+MIN_DISTANCE = 1e-5  # The rough kernel has no derivative at zero.
+MAX_LOG_MAGNITUDE = 9  # Keeps a line search's trial within single precision.
 MAX_EXPONENT = 40
 """Avoids subnormal numbers, on which arithmetic is slow."""
-INTERCEPT_VARIANCE = 0.1
+INTERCEPT_VARIANCE = 0.1  # The outputs are centered, so only a cell's own level is left.
 KERNEL_PRIOR_MEANS = np.array([0.0, -1.0, -1.5, 0.0, -1.0])
 KERNEL_PRIOR_SCALES = np.array([1.5, 1.5, 2.0, 1.0, 2.5])
 """The normal priors of the logarithms of the fields of `_Kernel`."""

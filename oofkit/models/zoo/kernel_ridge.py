@@ -18,15 +18,15 @@ from oofkit.models.numerics import (
 )
 from oofkit.tasks import TrainingTarget
 
-PILOT_ROWS = 1500
-MAX_TRAIN_ROWS = 60_000
-CHUNK_ROWS = 4000
-INITIAL_PENALTY = 0.1
-MIN_PENALTY = 4e-3
-PENALTY_STEP = 4
-CENTER_JITTER = 2e-3
-MIN_DISTANCE = 1e-2
-MAX_GRADIENT_OUTPUTS = 8
+PILOT_ROWS = 1500  # Each pass factorizes three such matrices, in a few hundredths of a second each.
+MAX_TRAIN_ROWS = 60_000  # Bounds the Nyström features to about 300 MB.
+CHUNK_ROWS = 4000  # Bounds a kernel block to about 60 MB.
+INITIAL_PENALTY = 0.1  # Of the kernel's unit diagonal. Each pass moves it by one step.
+MIN_PENALTY = 4e-3  # A smaller one can make the factorization fail in single precision.
+PENALTY_STEP = 4  # The error is flat near its minimum, so a coarse grid suffices.
+CENTER_JITTER = 2e-3  # Keeps the matrix of duplicate centers positive definite.
+MIN_DISTANCE = 1e-2  # The Laplace kernel has no derivative at zero.
+MAX_GRADIENT_OUTPUTS = 8  # Each output costs one pass over the Gram matrix.
 
 
 @register_model

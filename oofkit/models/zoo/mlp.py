@@ -16,33 +16,33 @@ from oofkit.models.numerics import OutputScaler, predict_in_chunks
 from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
 
-INITIAL_GATE = 0.5
-GATE_RATE_MULTIPLIER = 4
+INITIAL_GATE = 0.5  # Halfway, so that an input can be dropped as soon as it can be doubled.
+GATE_RATE_MULTIPLIER = 4  # The gates must close before the network fits their inputs' noise.
 GELU_SLOPE = 1.7
 """GELU is approximated as `x * sigmoid(GELU_SLOPE * x)`."""
-MOMENTUM_RATE = 0.1
-VARIANCE_RATE = 0.02
-EPSILON = 1e-8
-NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)
-NEWTON_SCHULZ_STEPS = 4
+MOMENTUM_RATE = 0.1  # Adam's usual first beta of 0.9.
+VARIANCE_RATE = 0.02  # A second beta of 0.98, since a fit may have only hundreds of steps.
+EPSILON = 1e-8  # Adam's usual guard against division by zero.
+NEWTON_SCHULZ_COEFFICIENTS = (3.4445, -4.775, 2.0315)  # From Muon (Jordan et al., 2024).
+NEWTON_SCHULZ_STEPS = 4  # Muon needs only roughly equal singular values.
 UPDATE_RMS = 0.2
 """The typical size of Adam's update, which lets both methods share one learning rate."""
-WARMUP_STEPS = 30
+WARMUP_STEPS = 30  # Until the variance estimate is usable.
 
-CHUNK_ROWS = 20_000
-MAX_INPUT_ELEMENTS = 150_000_000
-SMALL_TABLE_ROWS = 2500
-BATCHES_PER_EPOCH = 12
-MIN_BATCH_ROWS = 32
-MAX_BATCH_ROWS = 1024
+CHUNK_ROWS = 20_000  # Bounds the inputs and activations of a prediction to tens of megabytes.
+MAX_INPUT_ELEMENTS = 150_000_000  # 600 MB in single precision.
+SMALL_TABLE_ROWS = 2500  # A tenth of fewer rows is too noisy to stop on.
+BATCHES_PER_EPOCH = 12  # Large batches amortize NumPy's overhead for each call.
+MIN_BATCH_ROWS = 32  # A smaller batch takes no less time.
+MAX_BATCH_ROWS = 1024  # A larger one is no faster for each row, and gives fewer steps.
 DROPOUT = 0.15
 LARGE_TABLE_DROPOUT = 0.1
-DROPOUT_OFFSET_COUNT = 512
-MIN_AVERAGING_RATE = 0.002
-HUBER_WIDTH = 0.02
-STOPPING_STEP_RATIO = 1.25
-STOPPING_EVALUATIONS = 5
-FULL_DATA_STEP_RATIO = 1.2
+DROPOUT_OFFSET_COUNT = 512  # Enough that a row seldom meets the same mask twice.
+MIN_AVERAGING_RATE = 0.002  # The average then spans the last 500 steps.
+HUBER_WIDTH = 0.02  # In standard deviations of the target, so it barely moves the quantile.
+STOPPING_STEP_RATIO = 1.25  # The loss flattens with time, so the timeout grows with the best step.
+STOPPING_EVALUATIONS = 5  # Outlasts the noise of the first few evaluations.
+FULL_DATA_STEP_RATIO = 1.2  # More rows take proportionally longer to overfit.
 
 
 class Network:

@@ -20,9 +20,9 @@ from oofkit.models.base import Model, ResourceProfile, register_model
 from oofkit.models.sklearn_adapter import predict_outputs, resample_rows
 from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 
-TIMING_ROWS = 1000
-MAX_EPOCHS = 1000
-MIN_CONVERGED_EPOCHS = 16
+TIMING_ROWS = 1000  # Enough batches to time an epoch.
+MAX_EPOCHS = 1000  # Early stopping ends a fit long before.
+MIN_CONVERGED_EPOCHS = 16  # TabM's own early-stopping timeout.
 
 
 class PytabkitModel(Model):

@@ -15,13 +15,13 @@ from oofkit.models.numerics import (
 )
 from oofkit.tasks import TrainingTarget
 
-MAX_INPUT_ELEMENTS = 8_000_000
-MIN_TRAIN_ROWS = 20_000
-CHUNK_ROWS = 20_000
+MAX_INPUT_ELEMENTS = 8_000_000  # Further rows barely change so few coefficients.
+MIN_TRAIN_ROWS = 20_000  # A wide table still needs many rows for each column.
+CHUNK_ROWS = 20_000  # Bounds the memory of the one-hot columns.
 RELATIVE_PENALTIES = np.logspace(-6, 2, 17)
 """Candidate penalties, as multiples of the row count."""
-MIN_RESIDUAL_FRACTION = 0.1
-MAX_LEVERAGE = 0.999
+MIN_RESIDUAL_FRACTION = 0.1  # Generalized cross-validation is unstable near interpolation.
+MAX_LEVERAGE = 0.999  # Keeps a leave-one-out residual finite.
 
 
 @register_model

@@ -29,12 +29,12 @@ from oofkit.tasks import (
 )
 
 TRAINING_FIELDS = ("impurity", "n_node_samples", "weighted_n_node_samples")
-LEAF_CHILD = -1
+LEAF_CHILD = -1  # scikit-learn's marker of a leaf.
 
-MAX_ONE_HOT_LEVELS = 32
-MIN_TARGET_DEVIATION = 1e-4
-LARGE_FOREST_ROWS = 100_000
-CALIBRATION_FOLD_COUNT = 3
+MAX_ONE_HOT_LEVELS = 32  # Rarer levels would add columns faster than information.
+MIN_TARGET_DEVIATION = 1e-4  # Well above where a node's variance meets the machine epsilon.
+LARGE_FOREST_ROWS = 100_000  # From here, unlimited trees take about a gigabyte.
+CALIBRATION_FOLD_COUNT = 3  # Each fold is one more quadratic fit.
 
 
 def pack_forest(forest: Any) -> Any:

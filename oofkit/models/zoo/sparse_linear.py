@@ -13,17 +13,17 @@ from oofkit.models.base import Model, ResourceProfile, register_model
 from oofkit.models.numerics import OutputCalibrator, OutputScaler, normalize_weights
 from oofkit.tasks import Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
-INITIAL_PENALTY = 1.0
-PENALTY_STEP = 3
-MAX_FITS = 6
-RIDGE_PENALTY_MULTIPLIER = 4
-GRADIENT_TOLERANCE = 0.5
+INITIAL_PENALTY = 1.0  # scikit-learn's default, which suits rows of unit norm.
+PENALTY_STEP = 3  # The loss is flat near its minimum, so a coarse grid suffices.
+MAX_FITS = 6  # Reaches penalties 100 times above or below the first.
+RIDGE_PENALTY_MULTIPLIER = 4  # The logistic loss has at most a quarter of the curvature.
+GRADIENT_TOLERANCE = 0.5  # Of the summed loss: under one row's share of the gradient.
 NGRAM_NUMBER_MULTIPLIER = 0.2
 """TF-IDF values are small, so numbers beside them are scaled down further."""
-MAX_CROSSES = 130
-MAX_ONE_HOT_ELEMENTS = 30_000_000
-MIN_CROSS_FREQUENCY = 2
-HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
+MAX_CROSSES = 130  # All pairs and triples of nine columns.
+MAX_ONE_HOT_ELEMENTS = 30_000_000  # About 360 MB.
+MIN_CROSS_FREQUENCY = 2  # A combination of one row could only memorize it.
+HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
 
 
 @register_model

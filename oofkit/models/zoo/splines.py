@@ -11,9 +11,10 @@ from oofkit.models.numerics import predict_in_chunks
 from oofkit.models.sklearn_adapter import predict_outputs
 from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 
+# Descending, so each fit starts from a smoother one.
 PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
-MAX_DESIGN_ELEMENTS = 60_000_000
-CHUNK_ROWS = 50_000
+MAX_DESIGN_ELEMENTS = 60_000_000  # 240 MB in single precision.
+CHUNK_ROWS = 50_000  # Bounds the memory of the basis.
 
 
 @register_model
