@@ -1,1 +1,2 @@
 from .backtests import Backtests as Backtests
+from .portfolio import list_forecast_candidates as list_forecast_candidates

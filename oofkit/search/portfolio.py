@@ -7,6 +7,7 @@ import numpy as np
 
 from oofkit.competition import Competition
 from oofkit.features import TextEmbeddings, find_id_columns
+from oofkit.forecasting import list_forecast_candidates
 from oofkit.models import MODELS
 from oofkit.models.boosting import LARGE_TABLE_ROWS
 from oofkit.search.candidate_spec import CandidateSpec
@@ -40,9 +41,6 @@ _ID_LIGHTGBM = _RANDOM | {
     "max_bin": 63,
 }
 _ID_CATBOOST = {"one_hot_max_size": 2, "rsm": 1, "rounds": 200, "learning_rate": 0.15}
-_FORECAST = {"rounds": 120, "learning_rate": 0.08}
-_RANDOM_FORECAST = {"extra_trees": True, "num_leaves": 48}
-_RESIDUAL = {"start_from": "seasonal-linear"}
 _LOG = {"log_target": True}
 _GAUSSIAN = {"iterations": 15}
 _LARGE_GAUSSIAN = _GAUSSIAN | {"cell_rows": 1500}
@@ -125,21 +123,11 @@ _ID_SPECS = [
     _ID_CATBOOST_SPEC,
     CandidateSpec("sparse-linear-ids", "sparse-linear", "ids", 1, {"cross_order": 3}),
 ]
-_FORECAST_SPECS = [
-    CandidateSpec("seasonal-linear", "seasonal-linear", "plain", 0.02),
-    CandidateSpec("lightgbm-residual", "lightgbm", "plain", 0.4, _FORECAST, _RESIDUAL),
-    CandidateSpec("lightgbm-lags", "lightgbm", "plain", 0.4, _FORECAST | _RANDOM_FORECAST),
-    CandidateSpec("seasonal-naive", "seasonal-naive", "plain", 0.01),
-    CandidateSpec("xgboost-residual", "xgboost", "plain", 0.6, _FORECAST, _RESIDUAL),
-    CandidateSpec("seasonal-linear-flat", "seasonal-linear", "plain", 0.02, {"drift": 0.0}),
-    CandidateSpec("logistic-lags", "logistic", "plain", 0.05),
-    CandidateSpec("catboost-lags", "catboost", "plain", 1.0, _FORECAST | {"rounds": 300}),
-]
 
 
 def list_candidate_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
     """Return the portfolio for `competition`. The first entry is the cheapest that suits it."""
-    portfolios = {"tabular": _list_tabular_specs, "forecast": lambda *_: _FORECAST_SPECS}
+    portfolios = {"tabular": _list_tabular_specs, "forecast": _list_forecast_specs}
     specs = portfolios[competition.evaluator.targets[0].portfolio](competition, profile)
     specs = [spec for spec in {spec.name: spec for spec in specs}.values() if spec.model in MODELS]
     reasons = {spec.model: MODELS[spec.model].get_unavailable_reason() for spec in specs}
@@ -148,6 +136,10 @@ def list_candidate_specs(competition: Competition, profile: TableProfile) -> lis
             logger.info("The search omits %s: %s.", model, reason)
     options = {"refit": REFIT_WEIGHT} if profile.is_refitted else {}
     return [spec.replace_options(**options) for spec in specs if not reasons[spec.model]]
+
+
+def _list_forecast_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+    return [CandidateSpec(feature_set="plain", **c._asdict()) for c in list_forecast_candidates()]
 
 
 def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
