@@ -3,11 +3,13 @@
 import json
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
+import oofkit.features
 from oofkit.errors import OofkitError
 from oofkit.features import Features, clone_estimator
 from oofkit.hashing import digest_source
@@ -120,6 +122,31 @@ class Candidate:
     def takes_frame(self) -> bool:
         """Whether the model selects or encodes columns itself, and so needs the raw DataFrame."""
         return sklearn_adapter.takes_frame(self.model)
+
+    def to_json(self) -> dict[str, Any] | None:
+        """Return the JSON form, or None if there is user code or a value that JSON would change."""
+        values = dict(vars(self))
+        with suppress(AttributeError, TypeError, ValueError):
+            if features := self.features:
+                steps = (*features.encoders, *features.explicit_options)
+                values["features"] = {
+                    "steps": [[type(step).__name__, vars(step)] for step in steps],
+                    "original": features.explicit_original,
+                }
+            values = json.loads(json.dumps(values))
+            restored = self.from_json(values)
+            # A NumPy float equals a Python float, and has another cache key.
+            if restored == self and repr(restored) == repr(self):
+                return values
+        return None
+
+    @classmethod
+    def from_json(cls, values: Mapping[str, Any]) -> Self:
+        """Return the candidate whose `to_json` gave `values`."""
+        if features := values["features"]:
+            steps = [getattr(oofkit.features, name)(**fields) for name, fields in features["steps"]]
+            features = Features(steps, original=features["original"])
+        return cls(**{**values, "features": features})
 
     def is_adapted(self, task: LearningTask) -> bool:
         """Return whether `task` wraps the model. One that selects its own columns is not."""

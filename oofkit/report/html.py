@@ -16,7 +16,7 @@ from oofkit.report.forecasts import make_forecast_sections
 from oofkit.report.plots import Section
 from oofkit.store import PredictionRecord, PredictionStore, RecordKind
 from oofkit.submissions import History, describe_score
-from oofkit.training import StoredEnsembles
+from oofkit.training import EnsembleBuilder
 
 logger = logging.getLogger("oofkit")
 
@@ -166,7 +166,7 @@ def _make_climb_sections(
     else:
         caption = "The weights after each step. The climb command stores this ensemble."
         members = store.get_eligible_records()
-        climb_path = StoredEnsembles(competition, store).compute_climb_path(members)
+        climb_path = EnsembleBuilder(competition, store).compute_climb_path(members)
     if climb_path:
         yield Section("Hill-climbing path", caption, plots.plot_climb_path(climb_path))
 

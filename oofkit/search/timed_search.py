@@ -25,8 +25,8 @@ from oofkit.submissions import Selection
 from oofkit.training import (
     EnsembleBuilder,
     FoldResult,
+    Request,
     Trainer,
-    TrainingRequest,
     TrainingResult,
     log_result,
     raise_if_all_failed,
@@ -154,7 +154,7 @@ class TimedSearch:
     def _uses_gpu(self, spec: CandidateSpec) -> bool:
         return self._trainer.uses_gpu(MODELS[spec.model], is_time_limited=True)
 
-    def _propose_candidates(self, selector: CandidateSelector) -> Iterator[TrainingRequest | None]:
+    def _propose_candidates(self, selector: CandidateSelector) -> Iterator[Request | None]:
         allocator = self._allocator
         allocator.update_forecast()
         if not self._state.started_specs:
@@ -197,14 +197,14 @@ class TimedSearch:
     def _race_split(self) -> CVSplit:
         return get_race_split(self._trainer.competition)
 
-    def _start_candidate(self, spec: CandidateSpec, *, is_raced: bool = False) -> TrainingRequest:
+    def _start_candidate(self, spec: CandidateSpec, *, is_raced: bool = False) -> Request:
         self._allocator.remove_candidate(spec.name)
         if is_raced:
             self._allocator.reserved_fold_counts[spec.name] = self._profile.fold_count - 1
         self._allocator.add_candidate(spec)
         self._state.started_specs[spec.name] = spec
         self._save_state()
-        return TrainingRequest(spec.create_candidate(), [self._race_split] if is_raced else None)
+        return (spec.create_candidate(), [self._race_split] if is_raced else None)
 
     def _record_fold(self, name: str, result: FoldResult) -> None:
         """Use the fastest fold until the candidate completes, since a first fold also imports."""

@@ -17,8 +17,8 @@ from oofkit.models import Candidate, SearchSpace
 from oofkit.models.base import build_distributions
 from oofkit.store import Fingerprint, PredictionRecord
 from oofkit.training import (
+    Request,
     Trainer,
-    TrainingRequest,
     TrainingResult,
     log_result,
     raise_if_all_failed,
@@ -162,7 +162,7 @@ class Tuner:
         running: dict[str, _RunningTrial] = {}
         ready: deque[_RunningTrial] = deque()
 
-        def generate_requests() -> Iterator[TrainingRequest | None]:
+        def generate_requests() -> Iterator[Request | None]:
             started_count = 0
             while running or started_count < trial_count:
                 if not ready and started_count < trial_count:
@@ -173,7 +173,7 @@ class Tuner:
                     started_count += 1
                 if ready:
                     state = ready.popleft()
-                    yield TrainingRequest(state.candidate, [self._splits[len(state.fold_scores)]])
+                    yield (state.candidate, [self._splits[len(state.fold_scores)]])
                 else:
                     yield None
 

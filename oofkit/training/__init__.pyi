@@ -6,13 +6,12 @@ from .dataset import build_dataset as build_dataset
 from .ensemble_builder import EnsembleBuilder as EnsembleBuilder
 from .predictor import Predictor as Predictor
 from .reproduction import rebuild_candidate as rebuild_candidate
-from .results import TrainingRequest as TrainingRequest
-from .results import TrainingResult as TrainingResult
-from .results import log_result as log_result
-from .results import raise_if_all_failed as raise_if_all_failed
-from .stored_ensembles import StoredEnsembles as StoredEnsembles
 from .tasks import EncodedFold as EncodedFold
 from .tasks import FoldResult as FoldResult
 from .tasks import encode_fold as encode_fold
 from .tasks import fit_fold as fit_fold
+from .trainer import Request as Request
 from .trainer import Trainer as Trainer
+from .trainer import TrainingResult as TrainingResult
+from .trainer import log_result as log_result
+from .trainer import raise_if_all_failed as raise_if_all_failed

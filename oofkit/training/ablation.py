@@ -17,8 +17,7 @@ from oofkit.formatting import Table, format_number
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
 from oofkit.store import PredictionStore
-from oofkit.training.results import TrainingResult, raise_if_all_failed
-from oofkit.training.trainer import Trainer
+from oofkit.training.trainer import Trainer, TrainingResult, raise_if_all_failed
 
 SCRATCH_STORE_NAME = "ablation"
 

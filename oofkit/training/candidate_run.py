@@ -1,42 +1,57 @@
-"""One candidate in training: its cache key, its fold checkpoints and the assembly of its record."""
+"""One candidate in training: its cache key, tasks and fold checkpoints, and then its record."""
 
 import json
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, override
+from typing import Any
 
 import numpy as np
+from filelock import BaseFileLock
 
 from oofkit.arrays import Array
 from oofkit.competition import Competition
 from oofkit.errors import format_list
 from oofkit.evaluation import CVSplit
+from oofkit.execution import Task, TaskState
 from oofkit.features import Features
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
 from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training.dataset import SHARED_PIPELINE_LABEL
 from oofkit.training.reproduction import describe_candidate, select_effective_params
-from oofkit.training.tasks import FoldResult
+from oofkit.training.tasks import FoldResult, Tracked
 
 REFERENCE_REASON = "a reference, for comparison"
+# Every listing of the leaderboard reads the manifests, which must stay small.
 MAX_STORED_IMPORTANCES = 25
 MAX_STORED_FEATURE_NAMES = 1000
 
 
 class CandidateRun:
-    """The stored state of one candidate.
+    """The state of one candidate, from its cache key to its record.
+
+    Parameters
+    ----------
+    candidate : Candidate
+        If it has no feature steps, `recipe_features` precede its encoders.
+    requested_splits : sequence of CVSplit, optional
+        Fit only these splits, and create no record.
+    restored_key : str, optional
+        The key of a record that lacks its pipelines. The run saves them, and nothing else.
 
     Attributes
     ----------
-    candidate : Candidate
-        The requested candidate. If it has no feature steps, the recipe's precede its encoders.
-    get_shared_pipeline : callable
-        Returns the pickled shared feature pipeline, once a fold has completed.
     fold_results : dict of str to FoldResult
         The completed splits, by label.
+    tasks : dict of str to Task
+        The task of each other split, by label.
+    owned_tasks : list of Task
+        Those tasks, and the shared ones that this run was the first to need.
+    untimed_seconds : float
+        Fit time of the folds that were restored from checkpoints or fitted in this process.
     """
 
     def __init__(
@@ -45,6 +60,8 @@ class CandidateRun:
         competition: Competition,
         store: PredictionStore,
         recipe_features: Features,
+        requested_splits: Sequence[CVSplit] | None = None,
+        restored_key: str = "",
     ) -> None:
         self._requested_candidate = candidate
         features = candidate.feature_steps
@@ -55,12 +72,19 @@ class CandidateRun:
             features = Features(recipe_features, features)
         candidate = replace(candidate, features=features)
         self.candidate = candidate
-        self.get_shared_pipeline: Callable[[], bytes | None] = lambda: None
+        self.requested_splits = requested_splits
+        self._is_restoring = bool(restored_key)
         self._has_saved_shared_pipeline = False
         self.fingerprint = candidate.compute_fingerprint(store.paths.root)
         self.key = compute_digest(store.context, self.fingerprint.components)
+        if store.artifact_suffix:  # The context has the data key of an earlier reading.
+            self.key = compute_digest(self.key, store.artifact_suffix)
+        self.key = restored_key or self.key
         self._refit_weight = float(competition.cv_plan.is_time_ordered or candidate.refit)
         self.fold_results: dict[str, FoldResult] = {}
+        self.tasks: dict[str, Task[Tracked[FoldResult]]] = {}
+        self.owned_tasks: list[Task[Any]] = []
+        self.untimed_seconds = 0.0
         self._competition = competition
         self._store = store
 
@@ -69,6 +93,28 @@ class CandidateRun:
         """The splits that the record needs, including the refit on all rows if there is one."""
         cv_plan = self._competition.cv_plan
         return [*cv_plan, *([cv_plan.refit_split] if self._refit_weight else [])]
+
+    @cached_property
+    def lock(self) -> BaseFileLock:
+        """Held while the folds are fitted, so that another command waits for them."""
+        return self._store.get_lock(self.candidate.name, self.key)
+
+    @property
+    def failure(self) -> str:
+        """The message of the first task that failed, if any."""
+        return next((task.failure for task in self.tasks.values() if task.failure), "")
+
+    @property
+    def elapsed_seconds(self) -> float:
+        """Wall-clock time of its folds and of the shared tasks that it was first to need."""
+        tasks = [task for task in self.owned_tasks if task.state is TaskState.SUCCEEDED]
+        intervals = sorted((task.start_time, task.end_time) for task in tasks)
+        total_seconds = self.untimed_seconds
+        covered_time = -math.inf
+        for start_time, end_time in intervals:
+            total_seconds += max(end_time - max(start_time, covered_time), 0)
+            covered_time = max(covered_time, end_time)
+        return total_seconds
 
     def predicts_test(self, split: CVSplit) -> bool:
         """Return whether the model of `split` contributes to the test predictions."""
@@ -88,19 +134,35 @@ class CandidateRun:
         record = self._store.find_record(self.candidate.name, self.key)
         return record if record and self._store.verify(record) else None
 
-    def load_checkpoints(self, splits: Sequence[CVSplit]) -> None:
-        """Load the results of those `splits` that an earlier run completed."""
-        for split in splits:
+    def load_checkpoints(self) -> list[CVSplit]:
+        """Load the results that an earlier run completed, and return the splits that remain."""
+        splits = self.requested_splits or self.splits
+        for split in () if self._is_restoring else splits:
             if arrays := self._store.load_checkpoint(self.candidate.name, self.key, split.label):
                 self.fold_results[split.label] = _deserialize_result(arrays)
+        return [split for split in splits if split.label not in self.fold_results]
 
-    def save_fold(self, label: str, result: FoldResult, input_files: dict[str, str]) -> None:
-        """Save the pipeline of the split `label`, and then checkpoint its result."""
+    def save_fold(
+        self,
+        label: str,
+        result: FoldResult,
+        input_files: dict[str, str],
+        shared_pipeline: bytes | None,
+    ) -> None:
+        """Save the pipelines of the split `label`, and then checkpoint its result."""
         name = self.candidate.name
-        recipe_files = self._store.recipe_files if self.fingerprint.modules else {}
-        self._store.add_input_files(name, self.key, input_files | recipe_files)
-        self._save_pipeline(label, result)
-        self._store.save_checkpoint(name, self.key, label, _serialize_result(result))
+        pipelines = {label: result.pipeline}
+        if not self._has_saved_shared_pipeline:
+            pipelines = {SHARED_PIPELINE_LABEL: shared_pipeline} | pipelines
+            self._has_saved_shared_pipeline = True
+        for artifact_label, content in pipelines.items():
+            if content is not None:
+                self._store.save_artifact(name, self.key, artifact_label, content)
+        self.fold_results[label] = replace(result, pipeline=None)
+        if not self._is_restoring:
+            recipe_files = self._store.recipe_files if self.fingerprint.modules else {}
+            self._store.add_input_files(name, self.key, input_files | recipe_files)
+            self._store.save_checkpoint(name, self.key, label, _serialize_result(result))
 
     def list_changes(self) -> list[str]:
         """Explain why the latest record of this name cannot be reused."""
@@ -109,7 +171,7 @@ class CandidateRun:
             return [f"{names} cannot be fingerprinted, so it is always retrained"]
         return self._store.list_changes(self.candidate.name, self.fingerprint.components)
 
-    def save_record(self, elapsed_seconds: float) -> PredictionRecord:
+    def save_record(self) -> PredictionRecord:
         """Assemble the fold results into a record, and store it."""
         evaluator = self._competition.evaluator
         predictions = Predictions.from_training_scale(evaluator, *self._assemble_predictions())
@@ -133,19 +195,9 @@ class CandidateRun:
             method=self.candidate.method,
             exclusion_reason=REFERENCE_REASON if self.candidate.reference else "",
             recipe_key=self._store.recipe_key if self._inherits_features else "",
-            seconds=elapsed_seconds,
+            seconds=self.elapsed_seconds,
         )
         return self._store.save(record, predictions)
-
-    def _save_pipeline(self, label: str, result: FoldResult) -> None:
-        pipelines = {label: result.pipeline}
-        if not self._has_saved_shared_pipeline:
-            pipelines = {SHARED_PIPELINE_LABEL: self.get_shared_pipeline()} | pipelines
-            self._has_saved_shared_pipeline = True
-        for artifact_label, content in pipelines.items():
-            if content is not None:
-                self._store.save_artifact(self.candidate.name, self.key, artifact_label, content)
-        self.fold_results[label] = replace(result, pipeline=None)
 
     def _assemble_predictions(self) -> tuple[Array, Array]:
         """Return each repeat's OOF predictions, and the mean test predictions."""
@@ -165,18 +217,6 @@ class CandidateRun:
             gains.update(self.fold_results[split.label].importance)
         total_gain = gains.total()
         return {name: gain / total_gain for name, gain in gains.most_common(MAX_STORED_IMPORTANCES)}
-
-
-class ArtifactRun(CandidateRun):
-    """A refit that saves only pipelines. Set `key` to that of the record that lacks them."""
-
-    @override
-    def load_checkpoints(self, splits: Sequence[CVSplit]) -> None:
-        pass
-
-    @override
-    def save_fold(self, label: str, result: FoldResult, input_files: dict[str, str]) -> None:
-        self._save_pipeline(label, result)
 
 
 def _serialize_result(result: FoldResult) -> dict[str, Array]:

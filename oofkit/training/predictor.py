@@ -16,9 +16,9 @@ from oofkit.models import MODELS
 from oofkit.models.fold_pipeline import FeatureCache, InputRows
 from oofkit.store import PredictionRecord, RecordKind
 from oofkit.training.dataset import SHARED_PIPELINE_LABEL
-from oofkit.training.stored_ensembles import StoredEnsembles
+from oofkit.training.ensemble_builder import EnsembleBuilder
+from oofkit.training.tasks import configure_libraries
 from oofkit.training.trainer import Trainer
-from oofkit.training.worker_tasks import configure_libraries
 
 ELEMENTS_PER_PREDICTED_ROW = 200
 
@@ -38,7 +38,7 @@ class Predictor:
         self._competition = trainer.competition
         self._store = trainer.store
         self._trainer = trainer
-        self._ensembles = StoredEnsembles(trainer.competition, trainer.store)
+        self._ensembles = EnsembleBuilder(trainer.competition, trainer.store)
 
     def predict(self, record: PredictionRecord, new_rows: NewRows) -> Array:
         """Predict `new_rows` with a model or an ensemble.

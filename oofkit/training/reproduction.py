@@ -26,18 +26,14 @@ def describe_candidate(
     Returns
     -------
     dict
-        `definition` is the compressed pickle of `candidate`, or None. `fit_params` has the
-        effective parameters of every fit, if there was a time limit. `test_splits` lists the
-        labels of the splits whose models predict test, and `test_weights` their weights. The
-        other items are for display.
+        `definition` is the JSON form of `candidate`, or else its compressed pickle, or None.
+        `fit_params` has the effective parameters of every fit, if there was a time limit.
+        `test_splits` lists the labels of the splits whose models predict test, and `test_weights`
+        their weights. The other items are for display.
     """
-    content = try_serialize_pipeline(candidate)
-    definition = None
-    if content is not None and len(content := zlib.compress(content)) <= MAX_DEFINITION_BYTES:
-        definition = base64.b64encode(content).decode()
     results = fold_results.items()
     return {
-        "definition": definition,
+        "definition": candidate.to_json() or _pickle_definition(candidate),
         "fit_params": {label: r.effective_params for label, r in results if candidate.seconds},
         "test_splits": list(test_weights),
         "test_weights": list(test_weights.values()),
@@ -82,16 +78,24 @@ def rebuild_candidate(
     return replace(candidate, **options)
 
 
+def _pickle_definition(candidate: Candidate) -> str | None:
+    content = try_serialize_pipeline(candidate)
+    if content is None or len(content := zlib.compress(content)) > MAX_DEFINITION_BYTES:
+        return None
+    return base64.b64encode(content).decode()
+
+
 def _load_definition(record: PredictionRecord) -> Candidate:
     if record.kind is not RecordKind.MODEL:
         kind = "an ensemble" if record.kind is RecordKind.ENSEMBLE else "external"
         raise OofkitError(f"{record.name} is {kind}, so it cannot be trained. Name a model.")
-    if not record.candidate.get("definition"):
+    if not (definition := record.candidate.get("definition")):
         raise OofkitError(
             f"{record.name} has no stored definition: it predates format 2, or its estimator or "
             "features are too large or cannot be pickled. Train it from its source again."
         )
     with wrap_user_errors(f"Loading the stored definition of {record.name}"):
-        content = zlib.decompress(base64.b64decode(record.candidate["definition"]))
-        candidate: Candidate = pickle.loads(content)
+        if isinstance(definition, dict):
+            return Candidate.from_json(definition)
+        candidate: Candidate = pickle.loads(zlib.decompress(base64.b64decode(definition)))
     return candidate

@@ -15,15 +15,18 @@ from oofkit.models import Candidate, fingerprint_features
 from oofkit.store import track_file_reads
 from oofkit.training.candidate_run import CandidateRun
 from oofkit.training.dataset import Dataset, build_dataset, build_featureless_dataset
-from oofkit.training.tasks import FoldResult, fit_fold
-from oofkit.training.worker_tasks import (
+from oofkit.training.tasks import (
+    FoldResult,
     Tracked,
+    fit_fold,
     run_encoding_task,
     run_fold_task,
     serialize_payload,
 )
 
+# On fewer rows a booster's threads mostly wait for each other, and one fold per core is faster.
 MIN_MULTITHREADED_ROWS = 50_000
+# An encoder's columns are held three times: as its result, in the fold's matrix, and binned.
 ENCODER_MEMORY_MULTIPLIER = 3
 FEATURE_POOL = "features"
 ISOLATED_POOL = "isolated"
@@ -62,6 +65,7 @@ class TaskGraph:
         self._competition = competition
         self._root = root
         self._datasets: dict[str, SharedDataset] = {}
+        self._dataset_by_run_key: dict[str, SharedDataset] = {}
         self._encoding_tasks: dict[tuple[str, str, bool], Task[Any]] = {}
 
     def create_fold_tasks(
@@ -72,7 +76,7 @@ class TaskGraph:
         features = candidate.feature_steps
         profile = candidate.model_class.resources
         dataset_key, dataset = self._get_dataset(candidate)
-        run.get_shared_pipeline = lambda: dataset.pipeline
+        self._dataset_by_run_key[run.key] = dataset
         worker_candidate = replace(candidate, features=features.drop_shared_steps())
         payload = serialize_payload(
             worker_candidate, worker_candidate.compute_fingerprint(self._root)
@@ -96,14 +100,17 @@ class TaskGraph:
             for split, *split_encodings in zip(splits, *encodings, strict=True)
         }
 
+    def get_shared_pipeline(self, run: CandidateRun) -> bytes | None:
+        """Return the pickled shared feature pipeline of `run`, once one of its folds has ended."""
+        return self._dataset_by_run_key[run.key].pipeline
+
     def fit_in_process(self, run: CandidateRun, splits: Sequence[CVSplit]) -> None:
         """Fit a model that needs neither features nor a worker process."""
         dataset = build_featureless_dataset(self._competition)
         candidate = replace(run.candidate, features=None)
-        run.get_shared_pipeline = lambda: dataset.shared_pipeline
         for split in splits:
             result = fit_fold(dataset, split, candidate, (), with_test=run.predicts_test(split))
-            run.save_fold(split.label, result, input_files={})
+            run.save_fold(split.label, result, {}, dataset.shared_pipeline)
 
     def _get_dataset(self, candidate: Candidate) -> tuple[str, SharedDataset]:
         features = candidate.feature_steps

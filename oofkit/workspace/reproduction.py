@@ -79,12 +79,12 @@ def _build_plan(
     metric: Metric | None,
 ) -> dict[str, Any]:
     """Return what reproduce.py needs. A model that the recipe defines is referenced by name."""
-    stored_ensembles = training.StoredEnsembles(context.competition, context.store)
+    builder = training.EnsembleBuilder(context.competition, context.store)
     models: list[Any] = []
     ensembles = []
     for record in records:
         if record.kind == RecordKind.ENSEMBLE:
-            definition = stored_ensembles.load_definition(record)
+            definition = builder.load_definition(record)
             ensembles.append((record.name, list(record.members), *definition))
         elif record.kind == RecordKind.MODEL:
             is_in_recipe = record.name in context.recipe.models and trainer.matches_record(

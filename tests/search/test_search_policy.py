@@ -21,7 +21,7 @@ from oofkit.search import TimedSearch, disk_budget, portfolio
 from oofkit.search.record_names import explain_record_name
 from oofkit.search.table_profile import TableProfile
 from oofkit.training import EnsembleBuilder, FoldResult, Trainer
-from oofkit.training.worker_tasks import Tracked
+from oofkit.training.tasks import Tracked
 
 FOLD_SECONDS = {"lightgbm": 20, "xgboost": 25, "catboost": 35, "mlp": 15, "splines": 8}
 """Invented times of one fold, for the tests of decisions."""

@@ -1,12 +1,14 @@
 """Records as models: training them again without the clock, and restoring their pipelines."""
 
+import json
+
 import numpy as np
 import pytest
 from helpers import make_workspace
 from sklearn.linear_model import Ridge
 
-from oofkit import OofkitError
-from oofkit.features import TargetEncoding
+from oofkit import Candidate, Features, OofkitError
+from oofkit.features import TargetEncoding, TextNgrams
 from oofkit.training import rebuild_candidate
 
 
@@ -43,6 +45,25 @@ def test_rebuild_candidate_requested_params_override_the_replay(workspace, limit
 def test_rebuild_candidate_user_code_without_time_limit_is_cached(workspace):
     workspace.train(Ridge(3), "custom", features=add_product)
     assert workspace.train("custom").cached
+
+
+def test_built_in_candidate_round_trips_through_json():
+    features = Features(TargetEncoding(numbers=True), TextNgrams(), original="columns")
+    candidate = Candidate("mlp", "wide", features=features, params={"width": 8}, refit=0.5)
+    assert Candidate.from_json(json.loads(json.dumps(candidate.to_json()))) == candidate
+
+
+@pytest.mark.parametrize(
+    "candidate",
+    [
+        Candidate(Ridge()),
+        Candidate("ridge", features=add_product),
+        Candidate("mlp", params={"layers": (8, 8)}),
+        Candidate("lightgbm", params={"eta": np.float64(0.1)}),
+    ],
+)
+def test_candidate_that_json_would_change_has_no_json_form(candidate):
+    assert candidate.to_json() is None
 
 
 def test_rebuild_candidate_ensemble_is_refused(workspace):
