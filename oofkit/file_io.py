@@ -1,4 +1,4 @@
-"""Atomic writes and JSON reads."""
+"""Atomic writes, JSON reads and file signatures."""
 
 import errno
 import json
@@ -44,6 +44,13 @@ def ignore_read_only() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS):
             raise
+
+
+def get_signature(path: Path) -> list[int]:
+    """Return the metadata of a file that any write changes."""
+    status = path.stat()
+    # `cp -p` and `unzip` can replace a file and keep its modification time.
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def read_json(path: Path, default: Any = None) -> Any:

@@ -27,7 +27,7 @@ def digest_file(path: Path) -> str:
 
 @cache
 def digest_source(*packages: str) -> str:
-    """Return a digest of `packages` and the top-level modules: their version in cache keys."""
+    """Return a digest of `packages` and the top-level modules: their exact version."""
     patterns = ("*.py", *(f"{package}/**/*.py" for package in packages))
     root = Path(__file__).parent
     return compute_digest(

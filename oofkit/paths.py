@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+WORKSPACE_FORMAT = 3
+"""Increment it when a stored file changes incompatibly, and extend `oofkit.migration`."""
 SETTINGS_FILENAME = "competition.toml"
 RECIPE_FILENAME = "recipe.py"
 
@@ -18,19 +20,17 @@ class WorkspacePaths:
         self.data_directory = root / "data"
         self.folds_directory = root / "folds"
         self.predictions_directory = root / "predictions"
-        self.aliases_file = self.predictions_directory / "aliases.json"
-        self.legacy_state_file = self.predictions_directory / "format-1.json"
+        self.pending_scores_file = self.predictions_directory / "pending-scores.json"
         self.submissions_directory = root / "submissions"
         self.state_directory = root / ".oofkit"
         self.locks_directory = self.state_directory / "locks"
         self.scratch_directory = self.state_directory / "scratch"
-        self.provenance_directory = self.state_directory / "written"
+        self.provenance_directory = self.state_directory / "provenance"
         self.inferred_settings_file = self.state_directory / "inferred.json"
         self.sources_file = self.state_directory / "sources.json"
-        self.context_file = self.state_directory / "context.json"
-        self.default_selection_file = self.state_directory / "preferred.json"
+        self.default_selection_file = self.state_directory / "default-selection.json"
         self.manual_selection_file = self.state_directory / "selection.json"
-        self.keys_file = self.state_directory / "keys.json"
+        self.keys_file = self.state_directory / "cache-keys.json"
         self.download_marker = self.state_directory / "download.json"
         self.source_root_marker = self.state_directory / "in-place"
         self.evaluation_api_marker = self.state_directory / "evaluation-api"

@@ -61,7 +61,7 @@ def print_submission(submission: submissions.Submission) -> None:
     if submission.public is None:
         public_score = "`oofkit history` will show its score"
     cv_score = (
-        "" if submission.held_out is None else f" (cross-validated: {submission.held_out:.5g})"
+        "" if submission.cv_score is None else f" (cross-validated: {submission.cv_score:.5g})"
     )
     print_lines(f"Sent {submission.name or 'submission.csv'}. {public_score}{cv_score}.")
     if submission.standing:

@@ -21,7 +21,7 @@ from oofkit.competition.readers.archives import (
 )
 from oofkit.competition.readers.limits import TABLE_SUFFIXES, validate_size
 from oofkit.errors import OofkitError
-from oofkit.file_io import read_json, write_bytes, write_json
+from oofkit.file_io import get_signature, read_json, write_bytes, write_json
 from oofkit.hashing import digest_file
 from oofkit.paths import WorkspacePaths, is_workspace
 
@@ -32,9 +32,6 @@ REPLACED_DIRECTORY_NAME = "replaced"
 
 _URL_PATTERN = re.compile(r"(?:https?://)?(?:www\.)?kaggle\.com/(?:c|competitions)/([\w-]+)")
 _ARCHIVE_NAME_PATTERN = re.compile(r"(\.tar\.(gz|bz2|xz)|\.zip|\.7z|\.tar|\.tgz)$", re.IGNORECASE)
-# The keys of an entry in sources.json: the source's size and time, and its tables' digests.
-_SIGNATURE_KEY = "stamp"
-_DIGESTS_KEY = "gave"
 
 
 @dataclass(frozen=True)
@@ -89,11 +86,11 @@ def ingest_files(
     sources = _list_sources(source_path, paths, entries)
     if _has_evaluation_api(source_path, sources.values()):
         write_bytes(paths.evaluation_api_marker, b"")
-    signatures = {key: _get_signature(path) for key, path in sources.items()}
+    signatures = {key: get_signature(path) for key, path in sources.items()}
     if all(_is_current(entries.get(key), signatures[key], paths) for key in sources):
         return
     recorded_digests = {
-        name: digest for entry in entries.values() for name, digest in entry[_DIGESTS_KEY].items()
+        name: digest for entry in entries.values() for name, digest in entry["digests"].items()
     }
     selected_paths = select_members(sources)
     for key, path in selected_paths.items():
@@ -125,13 +122,13 @@ def ingest_files(
     for key, tables in tables_by_source.items():
         digests = {filenames[table]: table.digest for table in tables}
         entries.pop(key, None)  # The latest entry must come last, where its digests prevail.
-        entries[key] = {_SIGNATURE_KEY: signatures[key], _DIGESTS_KEY: digests}
+        entries[key] = {"signature": signatures[key], "digests": digests}
     write_json(paths.sources_file, entries)
 
 
 def list_ingested_names(paths: WorkspacePaths) -> set[str]:
     """Return the files in the data directory that came with the competition."""
-    return {name for entry in _read_source_entries(paths).values() for name in entry[_DIGESTS_KEY]}
+    return {name for entry in _read_source_entries(paths).values() for name in entry["digests"]}
 
 
 def _has_evaluation_api(source_path: Path, files: Iterable[Path]) -> bool:
@@ -190,28 +187,22 @@ def _list_sources(
 
 
 def _read_source_entries(paths: WorkspacePaths) -> dict[str, Any]:
-    """Return the entries of sources.json that are well formed and name only files in data/."""
+    """Return each source's signature and its tables' digests, if they name only files in data/."""
     entries = read_json(paths.sources_file)
     return {
         key: entry
         for key, entry in (entries.items() if isinstance(entries, dict) else ())
         if isinstance(entry, dict)
-        and isinstance(entry.get(_DIGESTS_KEY), dict)
-        and all(name == _sanitize_filename(name) for name in entry[_DIGESTS_KEY])
+        and isinstance(entry.get("digests"), dict)
+        and all(name == _sanitize_filename(name) for name in entry["digests"])
     }
-
-
-def _get_signature(path: Path) -> list[int]:
-    status = path.stat()
-    # `cp -p` and `unzip` can replace a file and keep its modification time.
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def _is_current(entry: dict[str, Any] | None, signature: list[int], paths: WorkspacePaths) -> bool:
     return (
         entry is not None
-        and entry.get(_SIGNATURE_KEY) == signature
-        and all((paths.data_directory / name).exists() for name in entry[_DIGESTS_KEY])
+        and entry.get("signature") == signature
+        and all((paths.data_directory / name).exists() for name in entry["digests"])
     )
 
 
@@ -227,19 +218,19 @@ def _fold_filename(name: str) -> str:
 
 
 def _choose_filenames(tables: Iterable[ExtractedTable]) -> dict[ExtractedTable, str]:
-    """Give identical copies one name, and prefix other namesakes with their directories."""
+    """Give identical copies one name. Prefix other same-name tables with their directories."""
     tables_by_name = defaultdict(list)
     for table in sorted(tables, key=lambda table: len(table.member_path.parts)):
         tables_by_name[_fold_filename(table.member_path.name)].append(table)
     filenames = {}
     table_by_filename: dict[str, ExtractedTable] = {}
-    for namesakes in tables_by_name.values():
-        first_path = namesakes[0].member_path
+    for same_name_tables in tables_by_name.values():
+        first_path = same_name_tables[0].member_path
         path_by_digest: dict[str, PurePosixPath] = {}
-        for table in namesakes:
+        for table in same_name_tables:
             path_by_digest.setdefault(table.digest, table.member_path)
         depths = [len(path.parts) for path in path_by_digest.values()]
-        for table in namesakes:
+        for table in same_name_tables:
             path = path_by_digest[table.digest]
             keeps_name = path.parent == first_path.parent and (
                 depths.count(depths[0]) == 1

@@ -9,10 +9,9 @@ from tomlkit.exceptions import TOMLKitError
 
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.file_io import read_json, write_bytes, write_json
-from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
+from oofkit.paths import SETTINGS_FILENAME, WORKSPACE_FORMAT, WorkspacePaths
 from oofkit.tasks import SubmissionFormat
 
-WORKSPACE_FORMAT = 2
 MAX_SEED = 2**32 - 1
 MAX_FOLD_COUNT = 100
 FREQUENCY_PATTERN = r"^(?=.)([1-9]\d*)?(s|min|h|D|W|M|Q|Y)?$"
@@ -191,12 +190,6 @@ def read_settings(paths: WorkspacePaths, *, include_inferred: bool = False) -> S
     Settings
     """
     values = _read_document(paths).unwrap()
-    version = values.get("workspace_format", WORKSPACE_FORMAT)
-    if isinstance(version, int) and version > WORKSPACE_FORMAT:
-        raise OofkitError(
-            f"{paths.root} has workspace format {version}, and this oofkit reads up to "
-            f"{WORKSPACE_FORMAT}. Upgrade oofkit; nothing was changed."
-        )
     inferred = {} if include_inferred else read_json(paths.inferred_settings_file, {})
     declared = {
         name: value

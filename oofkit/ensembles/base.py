@@ -73,9 +73,13 @@ class WeightedSum:
 
 
 class Ensembler:
-    """A frozen dataclass of options, whose `fit` learns to combine one target's members."""
+    """A frozen dataclass of options, whose `fit` learns to combine one target's members.
+
+    `version` is part of the cache key. Increment it when equal members give other predictions.
+    """
 
     name: ClassVar[str]
+    version: ClassVar[int] = 1
 
     def get_link(self, target: ScoringTarget) -> Link:
         """Return the link function that `fit` expects."""

@@ -11,7 +11,7 @@ import numpy as np
 from oofkit.arrays import Array, squeeze_outputs, subsample_rows
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.cv_plan import CVPlan, CVSplit
-from oofkit.evaluation.score import SCORE_VERSION, Score
+from oofkit.evaluation.score import Score
 from oofkit.metrics import Metric, ScoringTarget
 from oofkit.tasks import LearningTask
 
@@ -239,7 +239,6 @@ class Evaluator:
             folds=folds.tolist(),
             deviations=deviations.tolist(),
             period_count=period_count,
-            version=SCORE_VERSION,
         )
 
     def score_split(self, split: CVSplit, validation_predictions: Array) -> float:

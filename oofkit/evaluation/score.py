@@ -4,9 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-MIN_Z_SCORE = 2
-SCORE_VERSION = 2
-"""Version 1 pooled every metric over the folds, and scored the mean of the repeats."""
+MIN_Z_SCORE = 2  # Noise alone exceeds it, in one direction, about once in 40 comparisons.
 
 
 @dataclass(frozen=True)
@@ -58,8 +56,6 @@ class Score:
         count. Their standard deviation is the standard error.
     period_count : int
         The number of time folds that `value` averages, or 0 for other folds.
-    version : int
-        The `SCORE_VERSION` of the code that computed it.
     """
 
     metric: str
@@ -69,7 +65,6 @@ class Score:
     folds: list[float]
     deviations: list[float]
     period_count: int = 0
-    version: int = 1
 
     @property
     def error(self) -> float:

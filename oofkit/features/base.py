@@ -35,8 +35,11 @@ class ColumnEncoder(Protocol):
 class VectorizerOption:
     """Base class of the feature steps that change how columns are vectorized.
 
-    A subclass is a frozen dataclass. It uses no labels, so it runs once for all folds.
+    A subclass is a frozen dataclass. It uses no labels, so it runs once for all folds. Its
+    `version` is part of the cache key, as an `Encoder`'s is.
     """
+
+    version: ClassVar[int] = 1
 
     def is_categorical(self, series: pd.Series) -> bool:
         """Return whether a numeric column is to be encoded as a category."""
@@ -92,10 +95,13 @@ class Encoder:
 
     Attributes
     ----------
+    version : int
+        Part of the cache key. Increment it when equal inputs give other columns.
     required_options : tuple of VectorizerOption
         The options that produce the encoder's input. Their sparse block is hidden from the model.
     """
 
+    version: ClassVar[int] = 1
     required_options: ClassVar[tuple[VectorizerOption, ...]] = ()
 
     def fit_transform(self, fold: FoldData) -> tuple[FittedEncoder, FeatureMatrix]:

@@ -116,6 +116,9 @@ class Model:
 
     Attributes
     ----------
+    version
+        Part of the cache key, with those of the base classes. Increment it, on the class that
+        changed, when equal inputs give other predictions. That of `Model` covers shared code.
     library, extra
         The distribution that the model needs, and the extra of oofkit that installs it.
     search_space
@@ -143,6 +146,7 @@ class Model:
     """
 
     name: ClassVar[str]
+    version: ClassVar[int] = 1
     library: ClassVar[str] = "scikit-learn"
     extra: ClassVar[str] = ""
     defaults: ClassVar[Mapping[str, Any]] = {}

@@ -12,7 +12,6 @@ from typing import Any, Self
 import oofkit.features
 from oofkit.errors import OofkitError
 from oofkit.features import Features, clone_estimator
-from oofkit.hashing import digest_source
 from oofkit.models import sklearn_adapter
 from oofkit.models.base import FitOptions, Model
 from oofkit.models.boosting import Booster
@@ -20,17 +19,6 @@ from oofkit.models.sklearn_adapter import EstimatorAdapter
 from oofkit.models.zoo import MODELS, find_model
 from oofkit.store import Fingerprint, get_library_version, validate_record_name
 from oofkit.tasks import LearningTask
-
-TRAINING_PACKAGES = (
-    "tasks",
-    "metrics",
-    "evaluation",
-    "features",
-    "models",
-    "forecasting",
-    "training",
-)
-"""The packages whose source determines a model's predictions."""
 
 
 @dataclass(frozen=True)
@@ -191,10 +179,9 @@ class Candidate:
         for label, name in (("model class", self.model), ("base model class", self.start_from)):
             if isinstance(name, str):
                 model_class = find_model(name)
-                fingerprint.add(label, model_class)
+                fingerprint.add(label, (model_class, model_class.defaults))
                 version = get_library_version(model_class.library)
                 fingerprint.components[f"version of {model_class.library}"] = version
-        fingerprint.components["version of oofkit"] = digest_source(*TRAINING_PACKAGES)
         return fingerprint
 
     def _validate_fields(self) -> None:

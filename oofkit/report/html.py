@@ -211,7 +211,7 @@ def _make_drift_section(competition: Competition) -> Section:
 
 def _make_public_score_section(history: History) -> Section:
     title = "Cross-validated against public scores"
-    scored = [item for item in history if None not in (item.held_out, item.public)]
+    scored = [item for item in history if None not in (item.cv_score, item.public)]
     if not scored:
         return Section(title, "This figure appears after the first scored submission.")
     return Section(title, "They should rise together.", plots.plot_public_scores(scored))

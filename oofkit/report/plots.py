@@ -164,7 +164,7 @@ def plot_bars(
 
 def plot_public_scores(submissions: Sequence[Submission]) -> str:
     """Plot public against cross-validated scores. Every submission must have both."""
-    points = np.array([(item.held_out, item.public) for item in submissions])
+    points = np.array([(item.cv_score, item.public) for item in submissions])
     axes = create_axes()
     axes.scatter(points[:, 0], points[:, 1], color=COLORS[RecordKind.ENSEMBLE])
     for item, point in zip(submissions[:MAX_LABELED_ITEMS], points, strict=False):

@@ -6,10 +6,10 @@ from pathlib import Path
 from pydantic import TypeAdapter, ValidationError
 
 from oofkit.file_io import write_bytes
-from oofkit.hashing import compute_digest, digest_source
-from oofkit.models.candidate import TRAINING_PACKAGES
+from oofkit.hashing import compute_digest
+from oofkit.models import MODELS
 from oofkit.search.candidate_spec import CandidateSpec
-from oofkit.store import PredictionStore
+from oofkit.store import PredictionStore, get_class_versions
 
 
 @dataclass
@@ -72,5 +72,7 @@ _STATE_ADAPTER = TypeAdapter(SearchState)
 
 
 def _get_state_path(store: PredictionStore) -> Path:
-    key = compute_digest(store.context, store.recipe_key, digest_source(*TRAINING_PACKAGES))
+    # A changed model needs new fits, which the time of earlier searches must not count against.
+    versions = {compute_digest(get_class_versions(model)) for model in MODELS.values()}
+    key = compute_digest(store.context, store.recipe_key, sorted(versions))
     return store.paths.get_state_file(f"search-{key}.json")

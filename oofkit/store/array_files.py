@@ -24,7 +24,8 @@ def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
 
 def read_arrays(path: Path, *, memory_map: bool) -> dict[str, Array]:
     """Read a file from `write_arrays`. Raise `ValueError` if it holds anything else."""
-    with path.open("rb") as file:
+    # From a buffered file, the unpickler would read ahead into the array data.
+    with path.open("rb", buffering=0) as file:
         try:
             headers = _HeaderReader(file).load()
             return {name: _read_array(file, header, memory_map) for name, header in headers.items()}
@@ -62,8 +63,8 @@ class _ArrayHeader:
         self.file.seek(self.offset + byte_count)
 
 
-class _HeaderReader(pickle._Unpickler):
-    """Imports nothing that the file names. The C unpickler would read ahead into array data."""
+class _HeaderReader(pickle.Unpickler):
+    """Imports nothing that the file names."""
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file)

@@ -1,4 +1,4 @@
-"""Observe which files user code reads, however their paths are built.
+"""Observe which files user code reads, however their paths are built, and detect their edits.
 
 An audit hook sees everything that Python opens. Native readers, such as Arrow's, raise no audit
 event, so `sys.monitoring` reports the paths that user code passes to installed libraries.
@@ -12,17 +12,20 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any, Protocol
 
-from oofkit.store.input_files import compute_checksum
+from oofkit.file_io import get_signature
+from oofkit.hashing import compute_digest, digest_file
+from oofkit.paths import WorkspacePaths
 from oofkit.user_code import is_user_file
 
+# A call site that has passed no path this often is in a numeric loop, which monitoring would slow.
 MAX_PATHLESS_CALLS = 1000
 _ARROW_PATH_CONVERTER = "_stringify_path"
 # Debuggers, coverage tools, profilers and optimizers have reserved the other identifiers.
@@ -51,6 +54,85 @@ _PACKAGE_DIRECTORY = str(Path(__file__).parents[1]) + os.sep
 _GLOB_EVENTS = ("glob.glob/2", "pathlib.Path.glob")
 _LISTING_EVENTS = ("os.listdir", "os.scandir")
 _EVENTS = frozenset({"open", "sqlite3.connect", *_GLOB_EVENTS, *_LISTING_EVENTS})
+MAX_CACHED_CHECKSUMS = 10_000  # Bounds the memory of a long process, at about 3 MB.
+_LAYOUT = WorkspacePaths(Path())
+# These appear during a run, which must not change the listing of a workspace.
+_GENERATED_NAMES = {
+    "__pycache__",
+    _LAYOUT.folds_directory.name,
+    _LAYOUT.predictions_directory.name,
+    _LAYOUT.submissions_directory.name,
+    _LAYOUT.submission_file.name,
+    _LAYOUT.report_file.name,
+}
+
+
+def compute_checksum(path: Path) -> str:
+    """Return the digest of a regular file or of a glob pattern's matches, or "" for neither."""
+    try:
+        if path.is_file():
+            return _digest_version(path, *get_signature(path))
+        return _digest_matches(path) if glob.has_magic(str(path)) else ""
+    except OSError, ValueError:
+        return ""
+
+
+@lru_cache(MAX_CACHED_CHECKSUMS)
+def _digest_version(path: Path, *_signature: int) -> str:
+    return digest_file(path)
+
+
+def _digest_matches(pattern: Path) -> str:
+    directory = next(parent for parent in pattern.parents if parent.is_dir())
+    matches = glob.glob(str(pattern.relative_to(directory)), root_dir=directory, recursive=True)  # noqa: PTH207
+    paths = (Path(match) for match in matches)
+    names = sorted(path.as_posix() for path in paths if _GENERATED_NAMES.isdisjoint(path.parts))
+    return compute_digest(names) if names else ""
+
+
+def select_input_files(checksums: Mapping[str, str], paths: WorkspacePaths) -> dict[str, str]:
+    """Convert the result of `track_file_reads` to the form that records store.
+
+    Paths in the workspace become relative. Omitted are oofkit's internal state, and files that no
+    longer exist here: temporary files, and those on a remote worker's disk.
+    """
+    input_files = {}
+    for name, checksum in checksums.items():
+        path = Path(name)
+        if path.is_relative_to(paths.state_directory) or (checksum and not compute_checksum(path)):
+            continue
+        is_inside = path.is_relative_to(paths.root)
+        input_files[path.relative_to(paths.root).as_posix() if is_inside else name] = checksum
+    return input_files
+
+
+def list_changed_files(input_files: Mapping[str, str], root: Path) -> list[str]:
+    """Return the paths in `input_files` whose content no longer has the stored checksum.
+
+    Parameters
+    ----------
+    input_files : mapping of str to str
+        Checksums by path or glob pattern, absolute or relative to `root`.
+    root : Path
+        The workspace directory.
+    """
+    return [
+        name
+        for name, checksum in input_files.items()
+        if compute_checksum(root / name) != checksum and not _has_moved(Path(name), checksum, root)
+    ]
+
+
+def _has_moved(path: Path, checksum: str, root: Path) -> bool:
+    """Return whether a file outside the workspace has moved with a directory that holds both."""
+    if not path.is_absolute() or compute_checksum(path):
+        return False
+    return any(
+        compute_checksum(new_parent / path.relative_to(old_parent)) == checksum
+        for new_parent in root.parents
+        for old_parent in path.parents
+        if "**" not in path.relative_to(old_parent).parts[:1]
+    )
 
 
 class PathCallback(Protocol):

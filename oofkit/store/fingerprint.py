@@ -21,14 +21,18 @@ import pandas as pd
 
 from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.store.file_tracking import register_memoized_function
+from oofkit.store.records import (
+    IMPLEMENTATION_LABEL_PREFIX,
+    LIBRARY_LABEL_PREFIX,
+    VERSION_LABEL_PREFIXES,
+)
 from oofkit.user_code import is_user_file
 
 type Instruction = tuple[str, Any]
 """An operation's name and its argument."""
 
 # Increment it with any change to the digests, or an upgrade looks like an edit of every recipe.
-SCHEME_VERSION = 1
-_VERSION_LABEL_PREFIX = "version of "
+SCHEME_VERSION = 2
 _NONCE_LABEL = "nonce"
 _SCALAR_TYPES = (types.NoneType, bool, int, float, complex, bytes, range, types.EllipsisType)
 _IGNORED_CLASS_ATTRIBUTES = {
@@ -141,6 +145,15 @@ def _read_file_listings(directory: Path) -> dict[str, str]:
     return {path.parent.name: "\n" + path.read_text("utf-8") for path in paths}
 
 
+def get_class_versions(class_: type) -> dict[str, int]:
+    """Return each `version` that a built-in class or one of its bases sets, by class name."""
+    return {
+        base.__name__: vars(base)["version"]
+        for base in class_.__mro__
+        if base.__module__.startswith("oofkit.") and "version" in vars(base)
+    }
+
+
 def get_module_path(module: ModuleType) -> str | None:
     """Return the file of a module, or the directory of a namespace package."""
     return getattr(module, "__file__", None) or next(iter(getattr(module, "__path__", ())), None)
@@ -197,7 +210,7 @@ class Fingerprint:
             {
                 label: digest
                 for label, digest in self.components.items()
-                if label != _NONCE_LABEL and not label.startswith(_VERSION_LABEL_PREFIX)
+                if label != _NONCE_LABEL and not label.startswith(VERSION_LABEL_PREFIXES)
             }
         )
 
@@ -293,9 +306,11 @@ class Fingerprint:
 
     def _encode_library(self, module_name: str) -> str:
         name = module_name.partition(".")[0]
-        if name in sys.modules and name not in sys.stdlib_module_names and name != "oofkit":
+        if name == "oofkit":  # Moving a class to another module changes no prediction.
+            return name
+        if name in sys.modules and name not in sys.stdlib_module_names:
             version = digest_installed_package(sys.modules[name])
-            self.components[_VERSION_LABEL_PREFIX + name] = version
+            self.components[LIBRARY_LABEL_PREFIX + name] = version
         return module_name
 
     def _encode_module(self, module: types.ModuleType, names: set[str] | None) -> Any:
@@ -377,6 +392,9 @@ class Fingerprint:
         module = sys.modules.get(class_.__module__)
         if module is not None:
             if not is_user_module(module):
+                if versions := get_class_versions(class_):
+                    label = IMPLEMENTATION_LABEL_PREFIX + class_.__name__
+                    self.components[label] = compute_digest(versions)
                 return self._encode_library(class_.__module__), class_.__qualname__
             self.modules[class_.__module__] = module
         for name, value in sorted(vars(class_).items()):

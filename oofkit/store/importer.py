@@ -22,7 +22,7 @@ from oofkit.evaluation import Evaluator
 from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.progress import Progress
 from oofkit.store.external_files import PredictionFilePair, find_file_pairs, read_file_pair
-from oofkit.store.records import PredictionRecord, Predictions, RecordKind
+from oofkit.store.records import CacheKey, PredictionRecord, Predictions, RecordKind
 from oofkit.store.store import CorruptRecordError, PredictionStore
 
 MAX_SAMPLE_ROWS = 5000
@@ -380,7 +380,7 @@ def _stage_set(
         reason = check_signal(summary) if summary else reason
         record = PredictionRecord(
             name=name,
-            key=compute_digest(store.context, content_digest),
+            key=CacheKey(store.context, {"arrays": content_digest}).digest,
             kind=RecordKind.EXTERNAL,
             cv_score=evaluator.score(predictions.oof),
             context=store.context,
@@ -462,7 +462,7 @@ def rescore_external_predictions(competition: Competition, store: PredictionStor
             if np.isfinite(predictions.oof[evaluator.oof_mask]).all():
                 rescored_record = replace(
                     record,
-                    key=compute_digest(store.context, record.key_components["arrays"]),
+                    key=CacheKey(store.context, record.key_components).digest,
                     context=store.context,
                     cv_score=evaluator.score(predictions.oof),
                 )

@@ -1,8 +1,9 @@
-"""A prediction set, and the record that describes it."""
+"""A prediction set, its cache key, and the record that describes it."""
 
 import ntpath
 import re
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from typing import TYPE_CHECKING, Any, Self
@@ -12,24 +13,22 @@ import numpy as np
 from oofkit.arrays import Array
 from oofkit.errors import OofkitError
 from oofkit.evaluation.score import Score
+from oofkit.hashing import compute_digest
+from oofkit.paths import WORKSPACE_FORMAT
 
 if TYPE_CHECKING:
     from oofkit.evaluation import Evaluator
 
-RECORD_FORMAT = 2
 TEST_ONLY_METHOD = "test-only"
-MAX_FLOAT64_ELEMENTS = 100_000
+MAX_FLOAT64_ELEMENTS = 100_000  # Below this, single precision would save under half a megabyte.
 # Beyond this ratio of magnitude to standard deviation, float32 would merge distinct values.
 MAX_FLOAT32_MAGNITUDE_RATIO = 1e3
-MAX_DERIVED_NAME_LENGTH = 90
+MAX_DERIVED_NAME_LENGTH = 90  # Leaves room in a name of 100 characters for one suffix.
 NAME_PATTERN = re.compile(r"\w([\w .+=@-]{0,98}[\w+=@-])?")
-_FORMAT_1_FIELD_NAMES = {
-    "held_out": "cv_score",
-    "made_of": "key_components",
-    "held_back": "exclusion_reason",
-    "recipe": "recipe_key",
-    "path": "climb_path",
-}
+LIBRARY_LABEL_PREFIX = "version of "
+IMPLEMENTATION_LABEL_PREFIX = "implementation of "
+VERSION_LABEL_PREFIXES = (LIBRARY_LABEL_PREFIX, IMPLEMENTATION_LABEL_PREFIX)
+"""The labels of the key components that an upgrade changes, and no edit of user code."""
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,48 @@ class Predictions:
         return type(self)(oof, test, self.covered, repeat_oof)
 
 
+@dataclass(frozen=True)
+class CacheKey:
+    """Everything that a stored result depends on, by label, so that a miss can name its cause.
+
+    Attributes
+    ----------
+    context : mapping of str to str
+        Digests of the rows, data, folds and metric.
+    components : mapping of str to str
+        Digests of the other inputs: parameters, user code, and the versions of the libraries and
+        of the built-in classes.
+    """
+
+    context: Mapping[str, str]
+    components: Mapping[str, str]
+
+    @property
+    def digest(self) -> str:
+        """The name under which the result is stored."""
+        return compute_digest(self.context, self.components)
+
+    def list_changes(self, previous: CacheKey) -> list[str]:
+        """Return the labels that differ from `previous`."""
+        before, after = ({**key.context, **key.components} for key in (previous, self))
+        return [
+            label
+            for label in list_changed_components(before, after)
+            # A library or a class that only one of the two uses has not changed its version.
+            if not label.startswith(VERSION_LABEL_PREFIXES) or (label in before and label in after)
+        ]
+
+
+def list_changed_components(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
+    """Return the labels whose values differ between two mappings."""
+    return [label for label in {**after, **before} if before.get(label) != after.get(label)]
+
+
 class RecordKind(StrEnum):
     """The origin of a prediction set."""
 
     MODEL = "model"
-    EXTERNAL = "outside"
+    EXTERNAL = "external"
     ENSEMBLE = "ensemble"
 
 
@@ -96,19 +132,15 @@ class PredictionRecord:
     Attributes
     ----------
     name, key : str
-        The name on the leaderboard, and the cache key of this version.
+        The name on the leaderboard, and the digest that identifies this version.
     kind : RecordKind
         Whether it is a model, an ensemble or external.
     cv_score : Score
         The cross-validated score.
-    context : dict
-        Digests of the rows, data, folds and metric that the predictions belong to.
-    key_components : dict
-        The other inputs of `key` by label, so that a cache miss can name what changed.
+    context, key_components : dict
+        The two parts of `cache_key`.
     input_files : dict
         The checksum of each file that user code read, by path.
-    base_key : str
-        The key before `input_files` were known, if there are any.
     members, weights : dict
         An ensemble's member keys and weights, by member name.
     method : str
@@ -146,7 +178,6 @@ class PredictionRecord:
     context: dict[str, str]
     key_components: dict[str, str] = field(default_factory=dict)
     input_files: dict[str, str] = field(default_factory=dict)
-    base_key: str = ""
     members: dict[str, str] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
     method: str = ""
@@ -164,6 +195,11 @@ class PredictionRecord:
     optimism: float | None = None
 
     @property
+    def cache_key(self) -> CacheKey:
+        """What the predictions depend on, except `input_files`, which only training reveals."""
+        return CacheKey(self.context, self.key_components)
+
+    @property
     def score(self) -> float:
         """The cross-validated score, in the metric's units and sign."""
         return self.cv_score.value
@@ -175,16 +211,12 @@ class PredictionRecord:
 
     def to_json(self) -> dict[str, Any]:
         """Return the manifest, without its checksum."""
-        return {"format": RECORD_FORMAT} | vars(self) | {"cv_score": vars(self.cv_score)}
+        return {"format": WORKSPACE_FORMAT} | vars(self) | {"cv_score": vars(self.cv_score)}
 
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> Self:
-        """Parse a manifest of format 1 or 2. Raise `TypeError` or `LookupError` if malformed."""
+        """Parse a manifest. Raise `TypeError`, `LookupError` or `ValueError` if it is malformed."""
         values = dict(manifest)
-        if values.pop("format") == 1:
-            details = values.pop("details")
-            values |= {name: details[name] for name in details.keys() - {"error", "shift"}}
-            values = {_FORMAT_1_FIELD_NAMES.get(name, name): values[name] for name in values}
         values["kind"] = RecordKind(values["kind"])
         values["cv_score"] = Score(**select_fields(Score, values["cv_score"]))
         return cls(**select_fields(cls, values))

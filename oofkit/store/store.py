@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import secrets
 import shutil
 import sys
 from collections import defaultdict
@@ -19,14 +20,21 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
-from oofkit.file_io import ignore_read_only, read_json, write_atomically, write_bytes, write_json
+from oofkit.file_io import (
+    get_signature,
+    ignore_read_only,
+    read_json,
+    write_atomically,
+    write_bytes,
+    write_json,
+)
 from oofkit.hashing import DIGEST_LENGTH, compute_digest, digest_bytes, digest_file
-from oofkit.paths import WorkspacePaths
+from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
 from oofkit.store.array_files import read_arrays, write_arrays
-from oofkit.store.input_files import list_changed_files, select_input_files
+from oofkit.store.file_tracking import list_changed_files, select_input_files
 from oofkit.store.records import (
     NAME_PATTERN,
-    RECORD_FORMAT,
+    CacheKey,
     PredictionRecord,
     Predictions,
     RecordKind,
@@ -57,13 +65,33 @@ _CONTEXT_DESCRIPTIONS = {
 _MEMBER_CAUSE = "a member was retrained or has left. Restore the members, or ensemble again"
 
 
-class RecordFiles:
-    """Manifests, fold checkpoints and artifacts by name and key, in any context."""
+class CorruptRecordError(OofkitError):
+    """A record's array file differs from what was written. The record has left the leaderboard."""
 
-    def __init__(self, paths: WorkspacePaths) -> None:
+
+class PredictionStore:
+    """The records of one workspace, as seen from one context.
+
+    Parameters
+    ----------
+    paths : WorkspacePaths
+        The workspace.
+    context : dict
+        Digests of the present rows, data, folds and metric.
+    recipe_key : str
+        The key of the recipe's present features. A record of other features may hold a leak.
+    """
+
+    def __init__(
+        self, paths: WorkspacePaths, context: dict[str, str], recipe_key: str = ""
+    ) -> None:
         self.paths = paths
-        self.artifact_suffix = ""
-        """Separates the models that were fitted on different readings of the same files."""
+        self.context = context
+        self.recipe_key = recipe_key
+        self.recipe_files: dict[str, str] = {}
+        """Checksums of the files that recipe.py read while it was imported."""
+        self.replaced_keys: dict[str, str] = {}
+        """The present digest of each earlier one that a manifest may still hold."""
 
     def list_names(self) -> list[str]:
         """Return the sorted names that have a published version."""
@@ -84,9 +112,40 @@ class RecordFiles:
                 return
             yield record
 
-    def get_activation_time(self, name: str) -> float:
-        """Return the timestamp at which `name` last changed its latest version."""
-        return (self.paths.predictions_directory / name / ORDER_FILENAME).stat().st_mtime
+    def iterate_records(self) -> Iterator[PredictionRecord]:
+        """Yield every readable version of every name."""
+        for name in self.list_names():
+            yield from self.list_versions(name)
+
+    def find_latest_keys(self, records: Iterable[PredictionRecord]) -> tuple[dict[str, str], str]:
+        """Return the context and the recipe key of those `records` that were activated last."""
+        directory = self.paths.predictions_directory
+        latest = [record for record in records if self._read_order(record.name)[:1] == [record.key]]
+        latest.sort(key=lambda record: -(directory / record.name / ORDER_FILENAME).stat().st_mtime)
+        recipe_key = next((record.recipe_key for record in latest if record.recipe_key), "")
+        return latest[0].context if latest else {}, recipe_key
+
+    def resolve_keys(self, keys: Mapping[str, str]) -> dict[str, str]:
+        """Return `keys` with the values in `replaced_keys` replaced."""
+        return {label: self.replaced_keys.get(key, key) for label, key in keys.items()}
+
+    def rewrite_replaced_keys(self) -> None:
+        """Apply `replaced_keys` to the manifests."""
+        for record in PredictionStore(self.paths, {}).iterate_records():
+            if (resolved := self._resolve_record(record)) != record:
+                self.write_manifest(resolved)
+
+    def invalidate_fits(self, data_key: str) -> None:
+        """Keep the records of `data_key` from being cache hits, and set their artifacts aside."""
+        for record in self.iterate_records():
+            if record.context["data"] == data_key:
+                directory = self._get_artifact_directory(record.name, record.key)
+                if directory.exists():
+                    directory.rename(
+                        directory.with_name(f"{directory.name}-{secrets.token_hex(4)}")
+                    )
+                components = record.key_components | {"parsing of the data": data_key}
+                self.write_manifest(replace(record, key_components=components))
 
     def list_files(self, record: PredictionRecord) -> list[Path]:
         """Return the files that put `record` on the leaderboard of another workspace."""
@@ -146,173 +205,6 @@ class RecordFiles:
         """Return the size in bytes of a version's artifacts."""
         return self.get_size(name, key, ARTIFACTS_DIRECTORY_NAME)
 
-    def _get_directory(self, name: str, key: str) -> Path:
-        """Names and keys also come from stored JSON, so they must not be able to form a path."""
-        if not (NAME_PATTERN.fullmatch(name) and _KEY_PATTERN.fullmatch(key)):
-            raise OofkitError(f"name={name!r} and key={key!r} do not identify a record.")
-        return self.paths.predictions_directory / name / key
-
-    def _get_artifact_directory(self, name: str, key: str) -> Path:
-        return self._get_directory(name, key) / ARTIFACTS_DIRECTORY_NAME
-
-    def _get_artifact_path(self, name: str, key: str, label: str) -> Path:
-        return self._get_artifact_directory(name, key) / (label + self.artifact_suffix)
-
-    def _get_checkpoint_path(self, name: str, key: str, label: str) -> Path:
-        return self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME / label
-
-    def _read_input_files(self, name: str, key: str) -> dict[str, str]:
-        return dict(read_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), {}))
-
-    def _remove_checkpoints(self, name: str, key: str) -> None:
-        self._remove_directory(self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME)
-
-    def _remove_directory(self, directory: Path) -> None:
-        """Delete `directory`, unless a symbolic link places it outside the store."""
-        if directory.resolve().is_relative_to(self.paths.predictions_directory.resolve()):
-            shutil.rmtree(directory, ignore_errors=True)
-
-    def _read_order(self, name: str) -> list[str]:
-        order = read_json(self.paths.predictions_directory / name / ORDER_FILENAME)
-        keys = order if isinstance(order, list) and NAME_PATTERN.fullmatch(name) else []
-        return [key for key in keys if isinstance(key, str) and _KEY_PATTERN.fullmatch(key)]
-
-    def _write_order(self, name: str, keys: list[str]) -> None:
-        write_json(self.paths.predictions_directory / name / ORDER_FILENAME, keys)
-
-    def _read_manifest(self, name: str, key: str) -> PredictionRecord | None:
-        path = self._get_directory(name, key) / MANIFEST_FILENAME
-        manifest = read_json(path)
-        problem = "is corrupt"
-        with suppress(AttributeError, LookupError, TypeError, ValueError):
-            if manifest["format"] > RECORD_FORMAT:
-                raise OofkitError(
-                    f"{path} has format {manifest['format']}, and this oofkit reads up to "
-                    f"{RECORD_FORMAT}. Upgrade oofkit; nothing was changed."
-                )
-            checksum = manifest.pop("seal" if manifest["format"] == 1 else "manifest_checksum")
-            if checksum == compute_digest(manifest):
-                problem = "needs a newer oofkit"
-                record = PredictionRecord.from_json(manifest)
-                is_valid = (record.name, record.key) == (name, key)
-                return record if is_valid and not self._get_marker(name, key).exists() else None
-        if path.exists():
-            _report_unreadable(path, problem, name)
-        return None
-
-    def write_manifest(self, record: PredictionRecord) -> None:
-        """Write a version's manifest, without making it the latest."""
-        # The checksum is that of the parsed JSON, in which tuples are lists and keys are strings.
-        manifest = json.loads(json.dumps(record.to_json()))
-        directory = self._get_directory(record.name, record.key)
-        manifest["manifest_checksum"] = compute_digest(manifest)
-        write_json(directory / MANIFEST_FILENAME, manifest)
-        self._get_marker(record.name, record.key).unlink(missing_ok=True)
-
-    def _get_marker(self, name: str, key: str) -> Path:
-        """Return the path that marks the present array file as corrupt. Restoring it ends that."""
-        signature = None
-        with suppress(FileNotFoundError):
-            status = (self._get_directory(name, key) / ARRAYS_FILENAME).stat()
-            signature = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        return self.paths.get_state_file("corrupt") / compute_digest(name, key, signature)
-
-    def _quarantine_record(self, name: str, key: str, corrupt_path: Path) -> None:
-        """Hide a version without changing its files. The leaderboard reads no arrays itself."""
-        _report_unreadable(corrupt_path, "is corrupt", name)
-        with ignore_read_only():
-            write_bytes(self._get_marker(name, key), b"")
-
-
-@cache  # One command lists the records many times.
-def _report_unreadable(path: Path, problem: str, name: str) -> None:
-    logger.warning(
-        "%s %s, so %s leaves the leaderboard until it is trained or added again.",
-        path,
-        problem,
-        name,
-    )
-
-
-def _write_with_checksum(path: Path, content: bytes) -> None:
-    write_bytes(path, digest_bytes(content).encode() + content)
-
-
-def _read_with_checksum(path: Path) -> bytes | None:
-    try:
-        with path.open("rb") as file:
-            checksum = file.read(DIGEST_LENGTH)
-            content = file.read()
-    except FileNotFoundError:
-        return None
-    if checksum != digest_bytes(content).encode():
-        logger.warning("%s is corrupt, so it is computed again.", path)
-        return None
-    return content
-
-
-def list_changed_components(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    """Return the labels whose digests differ between two sets of key components."""
-    return [label for label in {**after, **before} if before.get(label) != after.get(label)]
-
-
-def describe_cause(
-    record: PredictionRecord,
-    context: Mapping[str, str],
-    recipe_key: str,
-    changed_files: Collection[str],
-) -> str:
-    """Return why `record` is stale in the given state, and how to restore it."""
-    remedy = "Undo the edit to restore, or train again"
-    for label, description in _CONTEXT_DESCRIPTIONS.items():
-        if record.context.get(label) != context.get(label):
-            return f"{description.format(metric=record.cv_score.metric)}. {remedy}"
-    if changed_files:
-        return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
-    if record.recipe_key not in ("", recipe_key):
-        return f"the features in recipe.py changed. {remedy}"
-    return _MEMBER_CAUSE
-
-
-def format_causes(cause_by_name: Mapping[str, str]) -> list[str]:
-    """Return one line per cause, with the count and the names of its records."""
-    names_by_cause = defaultdict(list)
-    # An ensemble's departure follows from its members'.
-    for name, cause in sorted(cause_by_name.items(), key=lambda item: item[1] == _MEMBER_CAUSE):
-        names_by_cause[cause].append(name)
-    return [
-        f"{len(names)} record{'s' * (len(names) > 1)} ({format_list(names)}) left the leaderboard "
-        f"because {cause}."
-        for cause, names in names_by_cause.items()
-    ]
-
-
-class CorruptRecordError(OofkitError):
-    """A record's array file differs from what was written. The record has left the leaderboard."""
-
-
-class PredictionStore(RecordFiles):
-    """The records of one workspace, as seen from one context.
-
-    Parameters
-    ----------
-    paths : WorkspacePaths
-        The workspace.
-    context : dict
-        Digests of the present rows, data, folds and metric.
-    recipe_key : str
-        The key of the recipe's present features. A record of other features may hold a leak.
-    """
-
-    def __init__(
-        self, paths: WorkspacePaths, context: dict[str, str], recipe_key: str = ""
-    ) -> None:
-        super().__init__(paths)
-        self.context = context
-        self.recipe_key = recipe_key
-        self.recipe_files: dict[str, str] = {}
-        """Checksums of the files that recipe.py read while it was imported."""
-
     def get_current_records(self) -> dict[str, PredictionRecord]:
         """Return each name's latest version whose inputs and members are all current."""
         records: dict[str, PredictionRecord] = {}
@@ -357,26 +249,19 @@ class PredictionStore(RecordFiles):
         return records[name]
 
     def find_record(self, name: str, key: str) -> PredictionRecord | None:
-        """Return the version with this key, or with this base key and unchanged input files."""
+        """Return the version with this key, or whose `cache_key` has this digest and is current."""
         record = self._read_manifest(name, key)
         if record is not None:
             return record
         for version in self.list_versions(name):
-            if version.base_key == key and not self._list_changed_files(version):
+            if version.cache_key.digest == key and not self._list_changed_files(version):
                 return version
         return None
 
-    def list_changes(self, name: str, key_components: Mapping[str, str]) -> list[str]:
-        """Return why the latest version of `name` does not match a candidate's `key_components`."""
+    def list_changes(self, name: str, cache_key: CacheKey) -> list[str]:
+        """Return why the latest version of `name` does not match a candidate's `cache_key`."""
         for record in self.list_versions(name)[:1]:
-            before = record.context | record.key_components
-            after = {**self.context, **key_components}
-            labels = [
-                label
-                for label in list_changed_components(before, after)
-                # A library that only one of the two uses has not changed its version.
-                if not label.startswith("version of ") or (label in before and label in after)
-            ]
+            labels = cache_key.list_changes(record.cache_key)
             labels += [f"file {path}" for path in self._list_changed_files(record)]
             return [f"{label} changed" for label in dict.fromkeys(labels)]
         return []
@@ -389,12 +274,12 @@ class PredictionStore(RecordFiles):
             if versions:
                 record = next((v for v in versions if v.context == self.context), versions[0])
                 changed_files = self._list_changed_files(record)
-                causes[name] = describe_cause(record, self.context, self.recipe_key, changed_files)
+                causes[name] = _describe_cause(record, self.context, self.recipe_key, changed_files)
             else:
                 causes[name] = (
                     "a stored file is corrupt or needs a newer oofkit. Train or add again"
                 )
-        return format_causes(causes)
+        return _format_causes(causes)
 
     def validate_name(self, name: str) -> None:
         """Raise `OofkitError` if `name` would share a directory on a case-insensitive disk."""
@@ -425,7 +310,6 @@ class PredictionStore(RecordFiles):
         keyed_record = replace(
             record,
             key=compute_digest(record.key, input_files),
-            base_key=record.key,
             input_files=input_files,
         )
         keyed_record = self.write_predictions(keyed_record, predictions)
@@ -446,6 +330,15 @@ class PredictionStore(RecordFiles):
         with write_atomically(path) as temporary_path:
             write_arrays(temporary_path, vars(predictions.to_storage_precision()))
             return replace(record, checksum=digest_file(temporary_path))
+
+    def write_manifest(self, record: PredictionRecord) -> None:
+        """Write a version's manifest, without making it the latest."""
+        # The checksum is that of the parsed JSON, in which tuples are lists and keys are strings.
+        manifest = json.loads(json.dumps(record.to_json()))
+        directory = self._get_directory(record.name, record.key)
+        manifest["manifest_checksum"] = compute_digest(manifest)
+        write_json(directory / MANIFEST_FILENAME, manifest)
+        self._get_marker(record.name, record.key).unlink(missing_ok=True)
 
     def publish(self, record: PredictionRecord) -> PredictionRecord:
         """Write the manifest of stored arrays. Until then the version does not exist."""
@@ -491,7 +384,7 @@ class PredictionStore(RecordFiles):
 
     def remove_records(self, names: Collection[str]) -> None:
         """Delete every version of `names`, and the ensemble versions that contain one of them."""
-        versions = {(v.name, v.key): v for n in self.list_names() for v in self.list_versions(n)}
+        versions = {(v.name, v.key): v for v in self.iterate_records()}
 
         def is_removed(name: str, key: str) -> bool:
             members = versions[name, key].members if (name, key) in versions else {}
@@ -533,7 +426,7 @@ class PredictionStore(RecordFiles):
         """Find the version that undoing an edit restores, never one that `latest` replaced."""
         for version in earlier_versions:
             has_other_recipe = version.recipe_key not in ("", latest.recipe_key)
-            has_other_files = bool(latest.base_key) and version.base_key == latest.base_key
+            has_other_files = bool(latest.input_files) and version.cache_key == latest.cache_key
             if (has_other_recipe or has_other_files) and self._has_current_inputs(version):
                 return version
         return None
@@ -548,3 +441,135 @@ class PredictionStore(RecordFiles):
                 self._remove_directory(self._get_directory(name, key))
             if not keys:
                 self._remove_directory(self.paths.predictions_directory / name)
+
+    def _get_directory(self, name: str, key: str) -> Path:
+        """Names and keys also come from stored JSON, so they must not be able to form a path."""
+        if not (NAME_PATTERN.fullmatch(name) and _KEY_PATTERN.fullmatch(key)):
+            raise OofkitError(f"name={name!r} and key={key!r} do not identify a record.")
+        return self.paths.predictions_directory / name / key
+
+    def _get_artifact_directory(self, name: str, key: str) -> Path:
+        return self._get_directory(name, key) / ARTIFACTS_DIRECTORY_NAME
+
+    def _get_artifact_path(self, name: str, key: str, label: str) -> Path:
+        return self._get_artifact_directory(name, key) / label
+
+    def _get_checkpoint_path(self, name: str, key: str, label: str) -> Path:
+        return self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME / label
+
+    def _read_input_files(self, name: str, key: str) -> dict[str, str]:
+        return dict(read_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), {}))
+
+    def _remove_checkpoints(self, name: str, key: str) -> None:
+        self._remove_directory(self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME)
+
+    def _remove_directory(self, directory: Path) -> None:
+        """Delete `directory`, unless a symbolic link places it outside the store."""
+        if directory.resolve().is_relative_to(self.paths.predictions_directory.resolve()):
+            shutil.rmtree(directory, ignore_errors=True)
+
+    def _read_order(self, name: str) -> list[str]:
+        order = read_json(self.paths.predictions_directory / name / ORDER_FILENAME)
+        keys = order if isinstance(order, list) and NAME_PATTERN.fullmatch(name) else []
+        return [key for key in keys if isinstance(key, str) and _KEY_PATTERN.fullmatch(key)]
+
+    def _write_order(self, name: str, keys: list[str]) -> None:
+        write_json(self.paths.predictions_directory / name / ORDER_FILENAME, keys)
+
+    def _read_manifest(self, name: str, key: str) -> PredictionRecord | None:
+        path = self._get_directory(name, key) / MANIFEST_FILENAME
+        manifest = read_json(path)
+        problem = "is corrupt"
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            if manifest["format"] > WORKSPACE_FORMAT:
+                raise OofkitError(
+                    f"{path} has format {manifest['format']}, and this oofkit reads up to "
+                    f"{WORKSPACE_FORMAT}. Upgrade oofkit; nothing was changed."
+                )
+            if manifest["format"] < WORKSPACE_FORMAT:
+                problem = "is corrupt, or was copied from an unconverted workspace"
+            elif manifest.pop("manifest_checksum") == compute_digest(manifest):
+                problem = "needs a newer oofkit"
+                record = self._resolve_record(PredictionRecord.from_json(manifest))
+                is_valid = (record.name, record.key) == (name, key)
+                return record if is_valid and not self._get_marker(name, key).exists() else None
+        if path.exists():
+            _report_unreadable(path, problem, name)
+        return None
+
+    def _resolve_record(self, record: PredictionRecord) -> PredictionRecord:
+        if not self.replaced_keys:
+            return record
+        recipe_key = self.replaced_keys.get(record.recipe_key, record.recipe_key)
+        return replace(record, context=self.resolve_keys(record.context), recipe_key=recipe_key)
+
+    def _get_marker(self, name: str, key: str) -> Path:
+        """Return the path that marks the present array file as corrupt. Restoring it ends that."""
+        signature = None
+        with suppress(FileNotFoundError):
+            signature = get_signature(self._get_directory(name, key) / ARRAYS_FILENAME)
+        return self.paths.get_state_file("corrupt") / compute_digest(name, key, signature)
+
+    def _quarantine_record(self, name: str, key: str, corrupt_path: Path) -> None:
+        """Hide a version without changing its files. The leaderboard reads no arrays itself."""
+        _report_unreadable(corrupt_path, "is corrupt", name)
+        with ignore_read_only():
+            write_bytes(self._get_marker(name, key), b"")
+
+
+@cache  # One command lists the records many times.
+def _report_unreadable(path: Path, problem: str, name: str) -> None:
+    logger.warning(
+        "%s %s, so %s leaves the leaderboard until it is trained or added again.",
+        path,
+        problem,
+        name,
+    )
+
+
+def _write_with_checksum(path: Path, content: bytes) -> None:
+    write_bytes(path, digest_bytes(content).encode() + content)
+
+
+def _read_with_checksum(path: Path) -> bytes | None:
+    try:
+        with path.open("rb") as file:
+            checksum = file.read(DIGEST_LENGTH)
+            content = file.read()
+    except FileNotFoundError:
+        return None
+    if checksum != digest_bytes(content).encode():
+        logger.warning("%s is corrupt, so it is computed again.", path)
+        return None
+    return content
+
+
+def _describe_cause(
+    record: PredictionRecord,
+    context: Mapping[str, str],
+    recipe_key: str,
+    changed_files: Collection[str],
+) -> str:
+    """Return why `record` is stale in the given state, and how to restore it."""
+    remedy = "Undo the edit to restore, or train again"
+    for label, description in _CONTEXT_DESCRIPTIONS.items():
+        if record.context.get(label) != context.get(label):
+            return f"{description.format(metric=record.cv_score.metric)}. {remedy}"
+    if changed_files:
+        return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
+    if record.recipe_key not in ("", recipe_key):
+        return f"the features in recipe.py changed. {remedy}"
+    return _MEMBER_CAUSE
+
+
+def _format_causes(cause_by_name: Mapping[str, str]) -> list[str]:
+    """Return one line per cause, with the count and the names of its records."""
+    names_by_cause = defaultdict(list)
+    # An ensemble's departure follows from its members'.
+    for name, cause in sorted(cause_by_name.items(), key=lambda item: item[1] == _MEMBER_CAUSE):
+        names_by_cause[cause].append(name)
+    return [
+        f"{len(names)} record{'s' * (len(names) > 1)} ({format_list(names)}) left the leaderboard "
+        f"because {cause}."
+        for cause, names in names_by_cause.items()
+    ]

@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import StrEnum
@@ -24,7 +25,7 @@ MINUTE_PRECISION_LENGTH = len("2000-01-01 00:00")
 FINAL_REASONS = ("best cross-validated score", "built differently")
 # Tokens name files, so a stored one must match this before it is used.
 _TOKEN_PATTERN = re.compile(r"[0-9a-f]{8}|kaggle-\d+")
-_JSON_KEYS = {"idempotency_token": "mark", "content_digest": "content"}
+_JSON_KEYS = {"idempotency_token": "mark", "content_digest": "content", "cv_score": "held_out"}
 
 
 def suggest_finals(
@@ -73,7 +74,7 @@ def compute_overlap(first: Mapping[str, float], second: Mapping[str, float]) -> 
 class SubmissionStatus(StrEnum):
     """The state of a submission on Kaggle."""
 
-    UNCONFIRMED = "unsure"
+    UNCONFIRMED = "unconfirmed"
     PENDING = "pending"
     COMPLETE = "complete"
     ERROR = "error"
@@ -101,7 +102,7 @@ class Standing:
 
 @dataclass(frozen=True, kw_only=True)
 class Submission:
-    """One submission. One made outside this workspace has no `name`, `held_out` or `weights`.
+    """One submission. One made outside this workspace has no `name`, `cv_score` or `weights`.
 
     Attributes
     ----------
@@ -113,7 +114,7 @@ class Submission:
         Identifies what was submitted.
     name : str
         The submitted record.
-    held_out : float or None
+    cv_score : float or None
         The record's cross-validated score. A blend with a test-only file has none.
     weights : dict of str to float
         The record's members and their weights.
@@ -131,7 +132,7 @@ class Submission:
     description: str
     content_digest: str = ""
     name: str = ""
-    held_out: float | None = None
+    cv_score: float | None = None
     greater_is_better: bool = True
     weights: dict[str, float] = field(default_factory=dict)
     ref: int = 0
@@ -141,13 +142,15 @@ class Submission:
     standing: Standing | None = field(default=None, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        """Return the form that is stored and that `history --json` prints."""
-        values = {name: value for name, value in vars(self).items() if name != "standing"}
-        return {_JSON_KEYS.get(name, name): value for name, value in values.items()}
+        """Return the form that `history --json` prints, whose names are fixed."""
+        values = {_JSON_KEYS.get(name, name): value for name, value in self._get_fields().items()}
+        return (
+            values | {"status": "unsure"} if self.status == SubmissionStatus.UNCONFIRMED else values
+        )
 
     def save(self, paths: WorkspacePaths) -> Self:
         """Store the record and return it."""
-        write_json(self.get_path(paths, ".json"), self.to_json())
+        write_json(self.get_path(paths, ".json"), self._get_fields())
         return self
 
     def delete(self, paths: WorkspacePaths) -> None:
@@ -158,6 +161,9 @@ class Submission:
     def get_path(self, paths: WorkspacePaths, suffix: str) -> Path:
         """Return the path of the record (".json") or of the submitted file's copy (".csv")."""
         return paths.submissions_directory / f"{self.idempotency_token}{suffix}"
+
+    def _get_fields(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "standing"}
 
 
 class History(list[Submission], Table):
@@ -193,9 +199,9 @@ class History(list[Submission], Table):
             (
                 item
                 for item in self
-                if item.status == SubmissionStatus.COMPLETE and item.held_out is not None
+                if item.status == SubmissionStatus.COMPLETE and item.cv_score is not None
             ),
-            key=lambda item: (item.held_out or 0) * (-1 if item.greater_is_better else 1),
+            key=lambda item: (item.cv_score or 0) * (-1 if item.greater_is_better else 1),
         )
         others = [item for item in ranked[1:] if item.content_digest != ranked[0].content_digest]
         better_half = others[: (len(others) + 1) // 2]
@@ -245,18 +251,15 @@ def _get_validator() -> Any:
 
 def _read_submission(path: Path) -> Submission | None:
     stored = read_json(path)
-    if isinstance(stored, dict) and stored.get("mark") == path.stem:
-        renamed = {name: stored[key] for name, key in _JSON_KEYS.items() if key in stored}
-        try:
-            return _get_validator().validate_python(stored | renamed)
-        except ValueError:
-            pass
+    if isinstance(stored, dict) and stored.get("idempotency_token") == path.stem:
+        with suppress(ValueError):
+            return _get_validator().validate_python(stored)
     logger.warning("Skipped %s, which is not a valid submission record.", path)
     return None
 
 
 def _format_cv_score(submission: Submission) -> str:
-    return format_number(submission.held_out) or ("unscored" if submission.name else "")
+    return format_number(submission.cv_score) or ("unscored" if submission.name else "")
 
 
 def _format_members(weights: Mapping[str, float]) -> str:

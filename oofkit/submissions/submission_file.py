@@ -23,7 +23,7 @@ BACKUP_DIGEST_LENGTH = 8
 class Provenance:
     """The record that a submission file was written from.
 
-    Format 1 stored no `key`, and a blend with a test-only file has no `cv_score`.
+    A blend with a test-only file has no `cv_score`.
     """
 
     name: str
@@ -49,22 +49,13 @@ class Provenance:
         match stored:
             case {
                 "name": str(name),
-                "held_out": float() | int() | None as cv_score,
+                "key": str(key),
+                "cv_score": float() | int() | None as cv_score,
                 "greater_is_better": bool(greater_is_better),
                 "weights": dict(weights),
             }:
-                return cls(name, str(stored.get("key", "")), cv_score, greater_is_better, weights)
+                return cls(name, key, cv_score, greater_is_better, weights)
         return None
-
-    def to_json(self) -> dict[str, Any]:
-        """Return the stored form."""
-        return {
-            "name": self.name,
-            "key": self.key,
-            "held_out": self.cv_score,
-            "greater_is_better": self.greater_is_better,
-            "weights": self.weights,
-        }
 
 
 class SubmissionFile:
@@ -95,7 +86,7 @@ class SubmissionFile:
                 submissions.validate_submission(competition, content)
             provenance = Provenance.from_record(record)
             if self.find_provenance(content) != provenance:
-                write_json(self._get_provenance_path(content), provenance.to_json())
+                write_json(self._get_provenance_path(content), vars(provenance))
             if previous_content != content:
                 self._back_up_foreign_content(previous_content)
                 write_bytes(self.path, content)

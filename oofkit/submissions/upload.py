@@ -101,7 +101,7 @@ def make_submission(content_digest: str, provenance: Provenance | None, message:
     return replace(
         submission,
         name=provenance.name,
-        held_out=provenance.cv_score,
+        cv_score=provenance.cv_score,
         greater_is_better=provenance.greater_is_better,
         weights=provenance.weights,
     )

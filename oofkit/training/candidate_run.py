@@ -17,9 +17,8 @@ from oofkit.errors import format_list
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Task, TaskState
 from oofkit.features import Features
-from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
-from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
+from oofkit.store import CacheKey, PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training.dataset import SHARED_PIPELINE_LABEL
 from oofkit.training.reproduction import describe_candidate, select_effective_params
 from oofkit.training.tasks import FoldResult, Tracked
@@ -76,10 +75,10 @@ class CandidateRun:
         self._is_restoring = bool(restored_key)
         self._has_saved_shared_pipeline = False
         self.fingerprint = candidate.compute_fingerprint(store.paths.root)
-        self.key = compute_digest(store.context, self.fingerprint.components)
-        if store.artifact_suffix:  # The context has the data key of an earlier reading.
-            self.key = compute_digest(self.key, store.artifact_suffix)
-        self.key = restored_key or self.key
+        objectives = [(type(task), task.objective) for task in competition.evaluator.targets]
+        self.fingerprint.add("objective", list(dict.fromkeys(objectives)))
+        self.cache_key = CacheKey(store.context, self.fingerprint.components)
+        self.key = restored_key or self.cache_key.digest
         self._refit_weight = float(competition.cv_plan.is_time_ordered or candidate.refit)
         self.fold_results: dict[str, FoldResult] = {}
         self.tasks: dict[str, Task[Tracked[FoldResult]]] = {}
@@ -169,7 +168,7 @@ class CandidateRun:
         if self.fingerprint.opaque_objects:
             names = format_list(sorted(set(self.fingerprint.opaque_objects)))
             return [f"{names} cannot be fingerprinted, so it is always retrained"]
-        return self._store.list_changes(self.candidate.name, self.fingerprint.components)
+        return self._store.list_changes(self.candidate.name, self.cache_key)
 
     def save_record(self) -> PredictionRecord:
         """Assemble the fold results into a record, and store it."""

@@ -31,10 +31,11 @@ from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.features import Vectorizer
 from oofkit.features.serialization import try_serialize_pipeline
 from oofkit.file_io import ignore_read_only
-from oofkit.hashing import compute_digest, digest_bytes, digest_source
+from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.progress import Progress
 from oofkit.store import (
     TEST_ONLY_METHOD,
+    CacheKey,
     CorruptRecordError,
     Fingerprint,
     PredictionRecord,
@@ -213,10 +214,9 @@ class EnsembleBuilder:
         self._validate_name(name, members)
         fingerprint = Fingerprint(self.store.paths.root)
         fingerprint.add("options", (ensembler, with_features))
-        source_digest = digest_source("ensembles", "evaluation", "metrics", "tasks")
-        components = fingerprint.components | {"version of oofkit": source_digest}
         member_keys = {member.name: member.key for member in members}
-        key = compute_digest(self.store.context, components, list(member_keys.items()))
+        components = fingerprint.components | {"members": compute_digest([*member_keys.items()])}
+        key = CacheKey(self.store.context, components).digest
         with self.store.get_lock(name, key):
             record = self.store.find_record(name, key)
             if record and self.store.verify(record):

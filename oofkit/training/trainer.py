@@ -137,7 +137,7 @@ class Trainer:
 
     def matches_record(self, candidate: Candidate, record: PredictionRecord) -> bool:
         """Return whether `record` was trained from `candidate`, as it is now."""
-        return self.compute_key(candidate) in (record.key, record.base_key)
+        return self.compute_key(candidate) == record.cache_key.digest
 
     def uses_gpu(self, model_class: type[Model], *, is_time_limited: bool) -> bool:
         """Return whether a fit uses the GPU: if time-limited, only where that is faster."""

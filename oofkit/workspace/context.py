@@ -4,9 +4,10 @@
 from __future__ import annotations
 
 import logging
+import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from oofkit import competition as competitions
 from oofkit import forecasting, kaggle, models, search
@@ -14,21 +15,28 @@ from oofkit import store as predictions
 from oofkit.arrays import squeeze_outputs
 from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
+from oofkit.hashing import compute_digest, digest_file
 from oofkit.metrics import METRICS, Metric, custom_metric, find_metric
-from oofkit.paths import WorkspacePaths
-from oofkit.workspace.creation import confirm_options, revert_refused_options
-from oofkit.workspace.migrations import adopt_legacy_records, find_last_context, rescore_records
-from oofkit.workspace.stored_context import (
+from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
+from oofkit.store.stored_context import (
     RecipeDigests,
     StoredContext,
-    compute_code_digest,
+    adopt_records,
     compute_data_digest,
     compute_data_signature,
     compute_reader_digest,
     has_user_recipe,
+    read_raw_settings,
 )
+from oofkit.workspace.options import confirm_options, revert_refused_options
+
+if TYPE_CHECKING:
+    from oofkit.evaluation import Evaluator
 
 logger = logging.getLogger("oofkit")
+
+UNKNOWN_KEY = "edited"
+"""The key of a definition in recipe.py that has not run yet. No record has it."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +67,7 @@ class ContextCache:
         """
         paths = self._paths
         previous = self._context if self._data_signature == compute_data_signature(paths) else None
-        code_digest = compute_code_digest(paths)
+        code_digest = _compute_code_digest(paths)
         is_same_code = self._code_digest == code_digest
         if (
             previous
@@ -80,17 +88,18 @@ class ContextCache:
             recipe.postprocessing.validate_targets(competition.evaluator.targets)
         metric_key, metric_files = self._compute_metric_key(competition)
         context = competition.keys | {"metric": metric_key}
-        store = predictions.PredictionStore(paths, context, self._compute_recipe_key(recipe))
+        recipe_key = models.fingerprint_features(recipe.features, paths.root).code_key
+        store = predictions.PredictionStore(paths, context, recipe_key)
         store.recipe_files = recipe.input_files
-        adopt_legacy_records(competition, store)
-        rescore_records(competition, store)
+        digests = RecipeDigests.compute(paths)
+        _adopt_records(store, digests, competition.evaluator)
         predictions.rescore_external_predictions(competition, store)
         loaded = WorkspaceContext(competition, recipe, store)
         self._context = None if is_read_only else loaded
         self._input_files = recipe.input_files | metric_files
         self._data_signature = compute_data_signature(paths)
         self._code_digest = code_digest
-        self._store_keys(store, self._input_files if recipe.metric else {})
+        self._store_keys(store, digests, self._input_files if recipe.metric else {})
         return loaded
 
     def load_recipe(self) -> search.Recipe:
@@ -113,26 +122,33 @@ class ContextCache:
         paths = self._paths
         stored = StoredContext.read(paths)
         digests = RecipeDigests.compute(paths)
-        is_current = stored.matches_data(paths) and digests.features in stored.recipe_keys
-        if predictions.list_changed_files(stored.metric_files, paths.root):
-            stored = replace(stored, metric_keys={})
-        if self._metric is None and is_current and digests.metric in stored.metric_keys:
-            context = stored.context | {"metric": stored.metric_keys[digests.metric]}
-            return predictions.PredictionStore(paths, context, stored.recipe_keys[digests.features])
+        if self._metric is None and (store := stored.open_store(paths, digests)):
+            return store
         if not has_user_recipe(paths):
             return self.load(is_read_only=True).store
-        if not stored.recipe_keys and (last_context := find_last_context(paths)):
-            return predictions.PredictionStore(paths, *last_context)
+        if stored == StoredContext():  # A copy may omit hidden directories.
+            store = predictions.PredictionStore(paths, {})
+            store.context, store.recipe_key = store.find_latest_keys(store.iterate_records())
+            if store.context:
+                return store
+        return self.read_store()
+
+    def read_store(self) -> predictions.PredictionStore:
+        """Return the store of the data as it reads now, without running recipe.py."""
+        paths = self._paths
+        stored = StoredContext.read(paths)
+        digests = RecipeDigests.compute(paths)
         competition = self.read_competition()
         if digests.metric and self._metric is None:
-            metric_key = stored.metric_keys.get(digests.metric, "edited")
+            evaluator = None
+            metric_key = stored.get_metric_key(paths, digests) or UNKNOWN_KEY
         else:
+            evaluator = competition.evaluator
             metric_key, _ = self._compute_metric_key(competition)
-        recipe_key = stored.recipe_keys.get(digests.features) or self._guess_recipe_key(digests)
-        store = predictions.PredictionStore(
-            paths, competition.keys | {"metric": metric_key}, recipe_key
-        )
-        adopt_legacy_records(competition, store, can_score=False)
+        recipe_key = stored.recipe_keys.get(digests.features, UNKNOWN_KEY)
+        context = competition.keys | {"metric": metric_key}
+        store = predictions.PredictionStore(paths, context, recipe_key)
+        _adopt_records(store, digests, evaluator)
         return store
 
     def read_competition(self) -> competitions.Competition:
@@ -197,18 +213,13 @@ class ContextCache:
             files[str(train_path)] = predictions.compute_checksum(train_path)
         return fingerprint.code_digest, files
 
-    def _compute_recipe_key(self, recipe: search.Recipe) -> str:
-        return models.fingerprint_features(recipe.features, self._paths.root).code_key
-
-    def _guess_recipe_key(self, digests: RecipeDigests) -> str:
-        """Return the built-in features' key, or one that no record has if recipe.py has its own."""
-        settings = competitions.read_settings(self._paths)
-        recipe = search.Recipe.load(self._paths, settings, run_user_code=False)
-        return self._compute_recipe_key(recipe) + ("-edited" if digests.has_user_features else "")
-
-    def _store_keys(self, store: predictions.PredictionStore, metric_files: dict[str, str]) -> None:
+    def _store_keys(
+        self,
+        store: predictions.PredictionStore,
+        digests: RecipeDigests,
+        metric_files: dict[str, str],
+    ) -> None:
         stored = StoredContext.read(self._paths)
-        digests = RecipeDigests.compute(self._paths)
         updated = replace(
             stored, recipe_keys=stored.recipe_keys | {digests.features: store.recipe_key}
         )
@@ -229,7 +240,62 @@ class ContextCache:
                 metric_files=predictions.select_input_files(metric_files, self._paths),
             )
         if updated != stored:
-            updated.write(self._paths)
+            with ignore_read_only():
+                updated.write(self._paths)
+
+
+def upgrade_workspace(paths: WorkspacePaths, metric: Metric | None = None) -> None:
+    """Convert a workspace of an older format. Call it before anything else reads or writes it."""
+    if not _needs_conversion(paths):
+        return
+    from oofkit.migration.converter import convert_workspace
+
+    with ignore_read_only(), predictions.PredictionStore(paths, {}).get_lock("conversion"):
+        if _needs_conversion(paths):  # Another command may have held the lock.
+            convert_workspace(paths, ContextCache(paths, metric).read_store)
+        return
+    raise OofkitError(
+        f"{paths.root} was written by an older oofkit, and cannot be converted because it is "
+        "read-only. Copy it to a writable directory, and use the copy."
+    )
+
+
+def _needs_conversion(paths: WorkspacePaths) -> bool:
+    version = read_raw_settings(paths).get("workspace_format")
+    if isinstance(version, int):
+        if version > WORKSPACE_FORMAT:
+            raise OofkitError(
+                f"{paths.root} has workspace_format = {version}, and this oofkit reads up to "
+                f"{WORKSPACE_FORMAT}. Upgrade oofkit; nothing was changed."
+            )
+        return version < WORKSPACE_FORMAT
+    if paths.keys_file.exists() and not paths.pending_scores_file.exists():
+        return False
+    # The user has deleted the line, or replaced the settings file.
+    from oofkit.migration.converter import has_unconverted_records
+
+    return has_unconverted_records(paths)
+
+
+def _adopt_records(
+    store: predictions.PredictionStore, digests: RecipeDigests, evaluator: Evaluator | None
+) -> None:
+    adopt_records(store, digests, evaluator)
+    if evaluator and store.paths.pending_scores_file.exists():
+        from oofkit.migration.converter import rescore_records
+
+        rescore_records(store, evaluator)
+
+
+def _compute_code_digest(paths: WorkspacePaths) -> str:
+    """Return a digest of recipe.py and the modules that it could import."""
+    # Only an imported package is searched in depth, since a directory may hold a million images.
+    packages = [path.name for path in paths.root.iterdir() if path.name in sys.modules]
+    patterns = ("*.py", "[!.]*/*.py", *(f"{name}/**/*.py" for name in packages))
+    files = sorted({path for pattern in patterns for path in paths.root.glob(pattern)})
+    return compute_digest(
+        [(path.name, digest_file(path)) for path in files], has_user_recipe(paths)
+    )
 
 
 def _make_placeholder_metric(settings: competitions.Settings) -> Metric:

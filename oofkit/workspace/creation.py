@@ -3,23 +3,23 @@
 import logging
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oofkit import competition, forecasting, kaggle, search
+from oofkit import competition, kaggle, search
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.formatting import format_command
-from oofkit.metrics import Metric, find_metric
+from oofkit.metrics import find_metric
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths, is_workspace
-from oofkit.workspace.migrations import migrate_workspace
+from oofkit.workspace.context import upgrade_workspace
+from oofkit.workspace.options import store_options
 
 logger = logging.getLogger("oofkit")
 
-MIN_SHARED_COLUMN_FRACTION = 0.5
-UNCONFIRMED_OPTIONS_FILENAME = "unconfirmed-options.json"
+MIN_SHARED_COLUMN_FRACTION = 0.5  # A corrected table keeps most columns; another has few of them.
 
 
 def locate_workspace(directory: str | Path) -> WorkspacePaths:
@@ -52,81 +52,24 @@ def create_workspace(
         settings["metric"] = find_metric(settings["metric"]).name
     if source is None:
         paths = locate_workspace(directory or ".")
-        migrate_workspace(paths)
+        upgrade_workspace(paths)
     else:
         origin = _parse_source(source)
         default = origin.path if origin.path and is_workspace(origin.path) else origin.slug
         paths = WorkspacePaths(Path(directory or default).expanduser().resolve())
         if is_workspace(paths.root):
-            migrate_workspace(paths)
+            upgrade_workspace(paths)
             _update_data(origin, paths)
         else:
             with _remove_if_no_data(paths):
                 _initialize_workspace(origin, paths)
     stored_settings = competition.read_settings(paths)
-    _store_options(paths, settings)
+    store_options(paths, settings)
     has_metric = "metric" in settings or stored_settings.metric or paths.recipe_file.exists()
     if not has_metric and paths.download_marker.exists():
         metric_name = kaggle.fetch_metric_name(stored_settings.slug, paths)
         competition.write_settings(paths, {"metric": metric_name})
     return paths.root
-
-
-def revert_refused_options(paths: WorkspacePaths, metric: Metric | None) -> bool:
-    """Restore the settings if the competition loads without the last options, and return that."""
-    options = read_json(paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME))
-    if not options or options["after"] != _read_settings_files(paths):
-        return False
-    _write_settings_files(paths, options["before"])
-    is_refused = False
-    try:
-        with suppress(OofkitError):
-            competition.CompetitionLoader(paths, forecasting.Backtests()).load(metric)
-            is_refused = True
-    finally:
-        if not is_refused:
-            _write_settings_files(paths, options["after"])
-    confirm_options(paths)
-    return is_refused
-
-
-def confirm_options(paths: WorkspacePaths) -> None:
-    """Keep the last options in the settings, whatever a later load finds."""
-    paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME).unlink(missing_ok=True)
-
-
-def _store_options(paths: WorkspacePaths, options: dict[str, Any]) -> None:
-    """Write `options`, and what they replace. Only a load shows whether the data suits them."""
-    if "metric" in options and not competition.read_settings(paths).metric:
-        # No load succeeds without a metric, so there is no earlier state to return to.
-        competition.write_settings(paths, {"metric": options["metric"]})
-    if options.keys() & {"target", "id"}:
-        _validate_columns(paths, options)
-    before = _read_settings_files(paths)
-    competition.write_settings(paths, options)
-    if (after := _read_settings_files(paths)) != before:
-        path = paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME)
-        write_json(path, {"before": before, "after": after})
-
-
-def _validate_columns(paths: WorkspacePaths, options: dict[str, Any]) -> None:
-    try:
-        files = competition.find_competition_files(paths, competition.read_settings(paths))
-    except OofkitError:  # It is no fault of the options, and the load reports it.
-        return
-    for name in options.get("target", ()):
-        competition.get_file_column(files.train, name)
-    if options.get("id"):
-        competition.get_file_column(files.test.with_unnamed_column(), options["id"])
-
-
-def _read_settings_files(paths: WorkspacePaths) -> list[Any]:
-    return [paths.settings_file.read_bytes().decode(), read_json(paths.inferred_settings_file, {})]
-
-
-def _write_settings_files(paths: WorkspacePaths, contents: list[Any]) -> None:
-    write_json(paths.inferred_settings_file, contents[1])
-    write_bytes(paths.settings_file, contents[0].encode())
 
 
 def _parse_source(source: str | Path) -> competition.Source:

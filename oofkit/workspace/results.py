@@ -116,7 +116,7 @@ class Leaderboard(list[PredictionRecord], Table):
         return [
             {
                 "name": record.name,
-                "kind": record.kind.value,
+                "kind": "outside" if record.kind is RecordKind.EXTERNAL else record.kind.value,
                 "score": record.score,
                 "error": record.cv_score.error,
                 "metric": record.cv_score.metric,
@@ -135,7 +135,7 @@ class Leaderboard(list[PredictionRecord], Table):
         return [["name", "kind", metric_name, "±", "seconds", "note"]] + [
             [
                 record.name,
-                record.kind.name.lower(),
+                record.kind,
                 format_number(record.score),
                 f"{record.cv_score.error:.2g}",
                 f"{record.seconds:.1f}",
@@ -175,7 +175,7 @@ class RecordDetails(Table):
         name_parts = explain_record_name(record)
         disk_use = f"{format_size(self.size_bytes)} in {self.version_count} version(s)"
         rows = {
-            "kind": f"{record.kind.name.lower()} ({record.method})",
+            "kind": f"{record.kind} ({record.method})",
             "name parts": "; ".join(f"{part} ({text})" for part, text in name_parts.items()),
             "cross-validated": str(record.cv_score),
             "folds": "  ".join(map(format_number, record.cv_score.folds)),

@@ -54,7 +54,7 @@ class SelectionState:
         if (selection := self.update_submission()) is None:
             raise OofkitError(NO_RECORD_MESSAGE)
         provenance = self._submission_file.get_provenance()
-        if provenance is None or not _is_written_from(provenance, selection.record):
+        if provenance is None or provenance.key != selection.record.key:
             raise OofkitError(LOCKED_FILE_MESSAGE)
         return selection
 
@@ -78,7 +78,7 @@ class SelectionState:
             return
         record = records.get(provenance.name)
         override = f"send it anyway with `oofkit submit {provenance.name}`"
-        if record is None or not _is_written_from(provenance, record):
+        if record is None or provenance.key != record.key:
             raise OofkitError(
                 f"submission.csv is stale: it holds a version of {provenance.name} that has left "
                 "the leaderboard, because its code, data or settings changed. Retrain with "
@@ -107,13 +107,6 @@ class SelectionState:
             case {"name": str(name), "leaderboard": digest} if digest == _digest_records(records):
                 return name if name in records else None
         return None
-
-
-def _is_written_from(
-    provenance: submissions.Provenance, record: predictions.PredictionRecord
-) -> bool:
-    """Compare keys or, for a format-1 provenance file that has no key, scores."""
-    return provenance.key == record.key if provenance.key else provenance.cv_score == record.score
 
 
 def _digest_records(records: Mapping[str, predictions.PredictionRecord]) -> str:

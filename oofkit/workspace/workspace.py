@@ -20,9 +20,8 @@ import oofkit.store
 from oofkit import ensembles, evaluation, execution, kaggle, search, submissions, training
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.metrics import Metric
-from oofkit.workspace.context import ContextCache, WorkspaceContext
+from oofkit.workspace.context import ContextCache, WorkspaceContext, upgrade_workspace
 from oofkit.workspace.creation import create_workspace, locate_workspace
-from oofkit.workspace.migrations import migrate_workspace
 from oofkit.workspace.reproduction import export_reproduction
 from oofkit.workspace.results import Comparison, Leaderboard, RecordDetails, Result, compare_records
 from oofkit.workspace.selection_state import SelectionState
@@ -62,7 +61,7 @@ class Workspace:
         self._metric = metric
         self._device = device
         self._cluster = cluster
-        migrate_workspace(self._paths)
+        upgrade_workspace(self._paths, metric)
 
     @classmethod
     def create(

@@ -152,7 +152,7 @@ def test_ingest_with_invalid_stored_entry_ignores_it(digests):
     ingest_source(write_directory(EXPECTED))
     sources_file = WorkspacePaths(Path("ws")).sources_file
     entries = json.loads(sources_file.read_text())
-    entries["train.csv"]["gave"] = digests
+    entries["train.csv"]["digests"] = digests
     sources_file.write_text(json.dumps(entries))
     Path("ws/data/train.csv").unlink()
     assert ingest_source(Path("source")) == EXPECTED

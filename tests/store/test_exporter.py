@@ -19,7 +19,7 @@ def test_export_any_task_and_format_is_imported_with_the_same_score(cli, task):
         cli("export", file_format, "--dir", "ws", "--format", file_format)
         cli("add", file_format, "--dir", teammate.path)
         (record,) = teammate.board()
-        assert (record.name, record.kind, record.exclusion_reason) == ("logistic", "outside", "")
+        assert (record.name, record.kind, record.exclusion_reason) == ("logistic", "external", "")
         assert record.score == pytest.approx(score)
         assert (pd.read_csv(f"{file_format}/folds.csv").fold == workspace.competition.folds).all()
 

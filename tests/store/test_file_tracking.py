@@ -22,7 +22,7 @@ import xgboost
 
 from oofkit.paths import WorkspacePaths
 from oofkit.store import Fingerprint, list_changed_files, track_file_reads
-from oofkit.store.input_files import select_input_files
+from oofkit.store.file_tracking import select_input_files
 
 
 def write_file(path, value):

@@ -186,10 +186,10 @@ def test_artifact_record_with_input_files_follows_its_final_key():
     register_file(store, path)
     store.save_artifact("a", "k0", "fold0", b"model")
     record = save_record(store)
-    assert store.find_record("a", "k0") == record
+    assert store.find_record("a", record.cache_key.digest) == record
     assert store.load_artifact("a", record.key, "fold0") == b"model"
     path.write_text("second")
-    assert store.find_record("a", "k0") is None
+    assert store.find_record("a", record.cache_key.digest) is None
 
 
 def test_artifact_corrupt_or_removed_is_missing_and_predictions_remain():

@@ -8,14 +8,14 @@ import pytest
 from fake_kaggle import Response
 from helpers import QUICK_PARAMS
 
-FORMAT_1_RECORD = {
-    "mark": "0a1b2c3d",
+STORED_RECORD = {
+    "idempotency_token": "0a1b2c3d",
     "date": "2026-01-01 10:00:00",
     "status": "complete",
     "description": "linear, held out 0.9 [oofkit 0a1b2c3d]",
-    "content": "0123456789abcdef",
+    "content_digest": "0123456789abcdef",
     "name": "linear",
-    "held_out": 0.9,
+    "cv_score": 0.9,
     "greater_is_better": True,
     "weights": {"knn": 1.0},
     "ref": 7,
@@ -58,20 +58,14 @@ def test_history_after_deadline_shows_private_score(workspace, kaggle, cli):
     assert "0.65432" in cli("history").stdout
 
 
-def test_history_of_format_1_record_keeps_its_keys(workspace, cli):
-    write_record(FORMAT_1_RECORD)
-    history = json.loads(cli("history", "--offline", "--json").stdout)
-    assert history == [FORMAT_1_RECORD | {"final": True}]
-
-
 def test_history_with_path_in_stored_token_deletes_nothing(workspace, cli):
-    write_record(FORMAT_1_RECORD | {"mark": "../data/train", "status": "unsure"})
+    write_record(STORED_RECORD | {"idempotency_token": "../data/train", "status": "unconfirmed"})
     assert "not a valid submission record" in cli("history").stderr
     assert Path("data/train.csv").exists()
 
 
 @pytest.mark.parametrize(
-    "stored", [[], FORMAT_1_RECORD | {"held_out": "high"}, {"mark": "0a1b2c3d"}]
+    "stored", [[], STORED_RECORD | {"cv_score": "high"}, {"idempotency_token": "0a1b2c3d"}]
 )
 def test_history_with_malformed_record_skips_it(workspace, cli, stored):
     write_record(stored)
@@ -81,7 +75,7 @@ def test_history_with_malformed_record_skips_it(workspace, cli, stored):
 
 
 def test_history_with_old_unconfirmed_record_deletes_it(workspace):
-    write_record(FORMAT_1_RECORD | {"status": "unsure", "ref": 0})
+    write_record(STORED_RECORD | {"status": "unconfirmed", "ref": 0})
     assert not workspace.history()
 
 
@@ -115,7 +109,7 @@ def test_history_with_test_only_blend_shows_no_cv_score(workspace, kaggle, cli):
     assert "no cross-validated score" in repr(selection)
     assert "cross-validated" not in cli("submit").stdout
     history = workspace.history()
-    assert history[0].held_out is None
+    assert history[0].cv_score is None
     assert history.get_rows()[1][1:3] == ["test-only", "unscored"]
     assert "test-only (unscored)" in repr(history)
     assert "Out-of-fold errors of logistic" in workspace.report().read_text()

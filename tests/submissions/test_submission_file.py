@@ -1,6 +1,5 @@
 """submission.csv: provenance, validation, locks and files that oofkit did not write."""
 
-import json
 from pathlib import Path
 
 import pytest
@@ -33,14 +32,6 @@ def test_provenance_of_written_file_has_record_key(workspace, submission_file):
     workspace.pick("logistic")
     provenance = submission_file.get_provenance()
     assert (provenance.name, provenance.key) == (record.name, record.key)
-
-
-def test_provenance_in_format_1_is_read_without_key(submission_file):
-    stored = {"name": "old", "held_out": 0.5, "greater_is_better": True, "weights": {"old": 1.0}}
-    for path in submission_file.paths.provenance_directory.iterdir():
-        path.write_text(json.dumps(stored))
-    provenance = submission_file.get_provenance()
-    assert (provenance.name, provenance.key, provenance.cv_score) == ("old", "", 0.5)
 
 
 def test_write_over_edited_file_keeps_a_copy(workspace, submission_file):

@@ -64,7 +64,6 @@ def list_input_files(
     candidates = [
         paths.settings_file,
         paths.inferred_settings_file,
-        paths.aliases_file,
         *paths.folds_directory.glob("*.npy"),
         *(paths.data_directory / name for name in data_files.used_names),
         *_find_user_modules(paths.root),

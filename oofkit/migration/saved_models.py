@@ -1,0 +1,175 @@
+"""Load the pickles of format 2: saved models, saved ensembles and candidate definitions.
+
+Unpickling runs a workspace's code and needs each model's library, so the converter only wraps the
+bytes, and the tables below apply whenever they are loaded. A change that moves a pickled class, or
+alters the attributes that its predictions read, adds a rule here.
+"""
+
+import io
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, override
+
+from oofkit.features.serialization import serialize_pipeline
+from oofkit.models.base import Model
+from oofkit.models.fold_pipeline import FoldPipeline
+from oofkit.models.numerics import OutputCalibrator
+from oofkit.models.zoo.pytabkit import PytabkitModel, RealMLP, TabM
+from oofkit.tasks.learning_tasks import TASKS, LearningTask
+from oofkit.tasks.objectives import Objective, SquaredError, create_class_objective
+
+# A pickle names its first function within this many bytes.
+HEADER_BYTES = 100
+
+MOVED_MODULES = {
+    "oofkit.competition.panel": "oofkit.forecasting.panel",
+    "oofkit.ensembles.array_api": "oofkit.ensembles.functional",
+    "oofkit.ensembles.calibration": "oofkit.ensembles.linear_stacking",
+    "oofkit.ensembles.fold_effects": "oofkit.ensembles.linear_stacking",
+    "oofkit.ensembles.links": "oofkit.ensembles.prediction_matrix",
+    "oofkit.features.calendar_terms": "oofkit.forecasting.calendar_terms",
+    "oofkit.features.columns": "oofkit.features.base",
+    "oofkit.features.discretization": "oofkit.features.target_encoding",
+    "oofkit.features.function_step": "oofkit.features.steps",
+    "oofkit.features.history": "oofkit.forecasting.history",
+    "oofkit.features.lags": "oofkit.forecasting.history",
+    "oofkit.features.ngrams": "oofkit.features.text",
+    "oofkit.features.strings": "oofkit.features.vectorizer",
+    "oofkit.features.training_target": "oofkit.tasks.labels",
+    "oofkit.metrics.registry": "oofkit.metrics.base",
+    "oofkit.models.calibration": "oofkit.models.numerics",
+    "oofkit.models.forecaster": "oofkit.forecasting.forecaster",
+    "oofkit.models.laplace": "oofkit.models.zoo.gaussian_process",
+    "oofkit.models.local_kernel": "oofkit.models.zoo.gaussian_process",
+    "oofkit.models.network": "oofkit.models.zoo.mlp",
+    "oofkit.models.panel_model": "oofkit.forecasting.forecaster",
+    "oofkit.models.registry": "oofkit.models.base",
+    "oofkit.models.seasonality": "oofkit.forecasting.statistical",
+    "oofkit.models.target_model": "oofkit.models.fold_pipeline",
+    "oofkit.models.tree_pickling": "oofkit.models.zoo.scikit_learn",
+    "oofkit.models.trend": "oofkit.forecasting.statistical",
+    "oofkit.models.zoo.forecasting": "oofkit.forecasting.statistical",
+    "oofkit.training.stored_ensembles": "oofkit.training.ensemble_builder",
+}
+"""The present module of every name that is not in `MOVED_NAMES`, by its module in format 2."""
+
+MOVED_NAMES = {
+    "oofkit.features.function_step:_CodeColumn": "types:SimpleNamespace",
+    "oofkit.metrics.targets:TargetSchema": "oofkit.tasks.learning_tasks:LearningTask",
+    "oofkit.metrics.targets:TaskType": "builtins:str",
+    "oofkit.models.zoo.pytabkit:RealMLP": f"{__name__}:_RealMLP",
+    "oofkit.models.zoo.pytabkit:TabM": f"{__name__}:_TabM",
+}
+"""Classes and functions that were renamed, removed, or moved without their module."""
+
+RENAMED_ATTRIBUTES: dict[type, dict[str, str]] = {
+    FoldPipeline: {"_is_forecaster": "_is_adapted"},
+}
+"""Present attribute names by their names in format 2, for a class and its subclasses."""
+
+
+def _create_objective(class_count: int) -> Objective:
+    """Predictions read only an objective's link and shape, so any loss for values will do."""
+    return create_class_objective(class_count) if class_count else SquaredError()
+
+
+def _convert_class_count(_model: object, state: dict[str, Any]) -> None:
+    if "_class_count" in state:
+        state["objective"] = _create_objective(state["_class_count"])
+
+
+def _convert_task(task: LearningTask, state: dict[str, Any]) -> None:
+    task_class = TASKS[state.pop("task_type")]
+    state["objective"] = _create_objective(len(state["classes"]) * task_class.has_class_columns)
+    object.__setattr__(task, "__class__", task_class)
+
+
+def _convert_fold_pipeline(_pipeline: FoldPipeline, state: dict[str, Any]) -> None:
+    state["_withheld_terms"] = ()
+    for target_indices, fitted_encoders, model in state["_stages"]:
+        fitted_encoders[:] = map(wrap_pickle, fitted_encoders)
+        class_count = len(state["_layouts"][target_indices[0]].classes)
+        model.objective = _create_objective(class_count * vars(model).pop("_is_classification"))
+
+
+RESHAPED_CLASSES: dict[type, Callable[[Any, dict[str, Any]], None]] = {
+    FoldPipeline: _convert_fold_pipeline,
+    LearningTask: _convert_task,
+    Model: _convert_class_count,
+    OutputCalibrator: _convert_class_count,
+}
+"""Functions that modify a loaded instance of a class or a subclass, given it and its attributes."""
+
+
+class _SingleNetwork:
+    """Replaces a class whose `__setstate__` needs the pickle of a list of networks, not of one."""
+
+    model_class: type[PytabkitModel]
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Only the model can unpickle the network, so opcodes put it in a list. They replace the
+        # final STOP, since a frame must keep its length.
+        content = state["_estimator"]
+        start = content[:2] + pickle.EMPTY_LIST
+        content = start + content[2:-1] + pickle.APPEND + pickle.STOP
+        object.__setattr__(self, "__class__", self.model_class)
+        self.__setstate__(state | {"_estimator": content})
+
+
+class _RealMLP(_SingleNetwork):
+    model_class = RealMLP
+
+
+class _TabM(_SingleNetwork):
+    model_class = TabM
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, content: bytes, root: str) -> None:
+        super().__init__(io.BytesIO(content))
+        self._root = root
+
+    @override
+    def find_class(self, module: str, name: str) -> Any:
+        default = f"{MOVED_MODULES.get(module, module)}:{name}"
+        return super().find_class(*MOVED_NAMES.get(f"{module}:{name}", default).split(":"))
+
+    @override
+    def persistent_load(self, pid: bytes) -> str:
+        return self._root + os.fsdecode(pid)
+
+
+def load_wrapped_pickle(content: bytes, root: str) -> Any:
+    """Unpickle `content` as the present classes. Converted files name this function."""
+    unpickler = _Unpickler(content, root)
+    result = unpickler.load()
+    # The memo holds every instance that was loaded, once, however deeply it is nested.
+    for value in unpickler.memo.copy().values():
+        for base in type(value).__mro__:
+            for old_name, name in RENAMED_ATTRIBUTES.get(base, {}).items():
+                vars(value)[name] = vars(value).pop(old_name)
+            if base in RESHAPED_CLASSES:
+                RESHAPED_CLASSES[base](value, vars(value))
+    return result
+
+
+@dataclass(frozen=True)
+class _WrappedPickle:
+    content: bytes
+    root: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return load_wrapped_pickle, (self.content, self.root)
+
+
+def wrap_pickle(content: bytes, root: Path | None = None) -> bytes:
+    """Return a pickle that loads `content` through the rules, or `content` if it is one already.
+
+    `root` is the workspace directory, if `content` has paths relative to it.
+    """
+    if __name__.encode() in content[:HEADER_BYTES]:
+        return content
+    return serialize_pipeline(_WrappedPickle(content, str(root or "")), root)
