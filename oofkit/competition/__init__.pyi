@@ -4,6 +4,7 @@ from .files import CompetitionFiles as CompetitionFiles
 from .files import find_competition_files as find_competition_files
 from .files import get_file_column as get_file_column
 from .files import open_table as open_table
+from .ids import match_ids as match_ids
 from .ids import validate_unique_ids as validate_unique_ids
 from .ingestion import BUNDLED_DIRECTORY as BUNDLED_DIRECTORY
 from .ingestion import Source as Source

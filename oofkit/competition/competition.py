@@ -161,7 +161,7 @@ class Competition:
             data += [self.settings.categorical, self.settings.text]
         folds: list[object] = list(map(digest_values, (plan.fold_ids, plan.groups, plan.times)))
         if plan.gap or plan.is_backtest:
-            folds += [plan.gap, repr(getattr(self.evaluator.targets[0], "panel", None))]
+            folds += [plan.gap, self.evaluator.targets[0].fold_key]
         return {
             "rows": self.rows_key,
             "data": compute_digest(*data),

@@ -7,8 +7,15 @@ import numpy as np
 import pandas as pd
 
 from oofkit.arrays import Array
-from oofkit.competition import times as time_columns
-from oofkit.competition.duplicates import hash_rows, measure_excess_duplicates
+from oofkit.competition.leakage import hash_rows, measure_excess_duplicates
+from oofkit.competition.profiles import (
+    MAX_MISSING_FRACTION,
+    ColumnProfile,
+    Profiles,
+    has_id_name,
+    is_placeholder,
+    profile_columns,
+)
 from oofkit.competition.settings import FoldSettings, parse_settings
 from oofkit.competition.times import find_later_date
 from oofkit.errors import OofkitError
@@ -17,14 +24,16 @@ from oofkit.paths import SETTINGS_FILENAME
 from oofkit.tasks import LearningTask
 
 DEFAULT_FOLD_COUNT = 5
-MIN_DISTINCT_ROWS = 2 * DEFAULT_FOLD_COUNT
-MIN_TIME_STEPS = 3
-MIN_GROUP_COUNT = 6
+MIN_DISTINCT_ROWS = 2 * DEFAULT_FOLD_COUNT  # Two per fold.
+MIN_TIME_STEPS = 3  # One to train on, and two folds.
+MIN_GROUP_COUNT = DEFAULT_FOLD_COUNT + 1
+# With fewer rows in groups, shuffled folds are hardly optimistic, and repeats may be chance.
 MIN_GROUPED_FRACTION = 0.2
 MIN_GROUPED_ROWS = 20
+# Under a random split, test shares a value as often as training rows do, and not a tenth as often.
 MAX_SHARED_RATIO = 0.1
 NEGLIGIBLE_SHARED_FRACTION = 0.01
-PREVIEW_ROWS = 3000
+PREVIEW_ROWS = 3000  # Bounds the cost of the columns that hold no groups.
 
 
 class BacktestScheme(Protocol):
@@ -53,6 +62,7 @@ class BacktestScheme(Protocol):
 def complete_folds(
     declared: FoldSettings,
     table: pd.DataFrame,
+    profiles: Profiles,
     y: Array,
     targets: Sequence[LearningTask],
     id_name: str | None,
@@ -66,6 +76,8 @@ def complete_folds(
         The fields that were set take precedence.
     table : DataFrame
         The training rows and then the test rows, without leaking columns.
+    profiles : dict of str to ColumnProfile
+        Its columns.
     y : ndarray of shape (training rows, targets)
         The targets.
     targets : sequence of LearningTask
@@ -87,7 +99,7 @@ def complete_folds(
     reason = f"{SETTINGS_FILENAME} says so"
     if declared.kind is None:
         can_stratify = len(targets) == 1 and targets[0].compute_strata(y) is not None
-        values, reason = _infer_strategy(table, y, id_name, can_stratify=can_stratify)
+        values, reason = _infer_strategy(table, profiles, y, id_name, can_stratify=can_stratify)
     if values["kind"] == "time" and values["column"] in table:
         is_declared = declared.is_backtest
         if targets[0].can_forecast or is_declared:
@@ -105,79 +117,77 @@ def complete_folds(
     return folds, reason
 
 
-def find_assembled_time(table: pd.DataFrame, y: Array, id_name: str | None) -> str | None:
+def find_assembled_time(
+    table: pd.DataFrame, profiles: Profiles, y: Array, id_name: str | None
+) -> str | None:
     """Return the name of an assembled date that is a finer time than any column of `table`."""
     date = find_later_date(table, len(y))
     if date is None:
         return None
-    train = table.iloc[: len(y)]
-    train_date = date.iloc[: len(y)]
-    step_count = train_date.nunique()
-    if step_count < MIN_TIME_STEPS or train_date.isna().mean() > time_columns.MAX_MISSING_FRACTION:
+    (assembled,) = profile_columns(date.to_frame(), y).values()
+    step_count = assembled.distinct_count
+    if step_count < MIN_TIME_STEPS or assembled.missing_fraction > MAX_MISSING_FRACTION:
         return None
-    times, _ = _find_time_columns(train, table.iloc[len(y) :], y, id_name)
-    has_time = any(
-        train[name].dtype.kind == "M" or train[name].nunique() >= step_count for name in times[:1]
-    )
-    return None if has_time else str(date.name)
+    times, _ = find_time_columns(profiles, id_name)
+    has_time = any(time.kind == "M" or time.distinct_count >= step_count for time in times[:1])
+    return None if has_time else assembled.name
 
 
 def _infer_strategy(
-    table: pd.DataFrame, y: Array, id_name: str | None, *, can_stratify: bool
+    table: pd.DataFrame, profiles: Profiles, y: Array, id_name: str | None, *, can_stratify: bool
 ) -> tuple[dict[str, Any], str]:
-    train = table.iloc[: len(y)]
-    test = table.iloc[len(y) :]
-    times, ambiguous_times = _find_time_columns(train, test, y, id_name)
-    if not times and time_columns.is_placeholder(len(test), len(train)):
-        values = _infer_from_train(train, y, id_name)
-        reason = f"train suggests that, and the {len(test)} rows of test are too few to tell"
-        return values or {"kind": "stratified" if can_stratify else "plain"}, reason
-    if not times:
-        features = table.drop(columns=[id_name] if id_name in table else [])
-        duplicate_fraction = features.shape[1] and measure_excess_duplicates(features, len(y))
-        if duplicate_fraction:
-            # Every continuous column of a repeated row would otherwise pass for a group.
-            train = train[~pd.Series(hash_rows(features.iloc[: len(y)])).duplicated().to_numpy()]
-        if group := _find_group_column(train, test):
-            name, part = group
-            key = name if part == "whole" else f"{part} of {name}"
-            reason = f"rows of train share a {key} and test has other ones"
-            return {"kind": "group", "column": name, "part": part}, reason
-        if not ambiguous_times:
-            kind = "stratified" if can_stratify else "plain"
-            if duplicate_fraction and len(train) >= MIN_DISTINCT_ROWS:
-                reason = f"{duplicate_fraction:.0%} of train has a copy in train, unlike test"
-                return {"kind": kind, "group_duplicates": True}, reason
-            return {"kind": kind}, "no time order or group separates test from train"
-    name = (times or ambiguous_times)[0]
-    count = min(DEFAULT_FOLD_COUNT, train[name].nunique() - 1)
-    return {"kind": "time", "column": name, "count": count}, "test is later than train"
+    shuffled: dict[str, Any] = {"kind": "stratified" if can_stratify else "plain"}
+    test_count = len(table) - len(y)
+    times, ambiguous_times = find_time_columns(profiles, id_name)
+    if times:
+        return _make_time_folds(times[0]), "test is later than train"
+    if is_placeholder(test_count, len(y)):
+        reason = f"train suggests that, and the {test_count} rows of test are too few to tell"
+        return _infer_from_train(table.iloc[: len(y)], profiles, y, id_name) or shuffled, reason
+    features = table.drop(columns=[id_name] if id_name in table else [])
+    duplicate_fraction = features.shape[1] and measure_excess_duplicates(features, profiles, len(y))
+    if duplicate_fraction:
+        # Every continuous column of a repeated row would otherwise pass for a group.
+        is_first = ~pd.Series(hash_rows(features.iloc[: len(y)])).duplicated().to_numpy()
+        y = y[is_first]
+        profiles = profile_columns(table[np.r_[is_first, np.ones(test_count, bool)]], y)
+    if group := _find_group_folds(profiles):
+        name = group["column"]
+        key = name if group["part"] == "whole" else f"{group['part']} of {name}"
+        return group, f"rows of train share a {key} and test has other ones"
+    if ambiguous_times:
+        return _make_time_folds(ambiguous_times[0]), "test is later than train"
+    if duplicate_fraction and len(y) >= MIN_DISTINCT_ROWS:
+        reason = f"{duplicate_fraction:.0%} of train has a copy in train, unlike test"
+        return shuffled | {"group_duplicates": True}, reason
+    return shuffled, "no time order or group separates test from train"
 
 
-def _infer_from_train(train: pd.DataFrame, y: Array, id_name: str | None) -> dict[str, Any]:
-    """Return time or group folds if train's own order or keys suggest them, or else nothing.
+def _make_time_folds(time: ColumnProfile) -> dict[str, Any]:
+    count = min(DEFAULT_FOLD_COUNT, time.distinct_count - 1)
+    return {"kind": "time", "column": time.name, "count": count}
+
+
+def _infer_from_train(
+    train: pd.DataFrame, profiles: Profiles, y: Array, id_name: str | None
+) -> dict[str, Any] | None:
+    """Return time or group folds if train's own order or keys suggest them.
 
     The last fifth of the file stands in for test. A key that is spread over the file counts if it
     is an identifier, since grouping needlessly costs less than letting a group leak.
     """
-    start = len(train) - len(train) // DEFAULT_FOLD_COUNT
-    head, tail = train.iloc[:start], train.iloc[start:]
-    for name in _find_time_columns(head, tail, y[:start], id_name)[0]:
-        if train[name].dtype.kind == "M" or time_columns.is_named_time(
-            train[name], y, numbers_rows=False
-        ):
-            count = min(DEFAULT_FOLD_COUNT, train[name].nunique() - 1)
-            return {"kind": "time", "column": name, "count": count}
-    if group := _find_group_column(head, tail):
-        return {"kind": "group", "column": group[0], "part": group[1]}
-    for name, column in train.items():
-        is_code = column.dtype.kind == "O" and column.iloc[:PREVIEW_ROWS].str.contains(r"\d").all()
+    split_profiles = profile_columns(train, y[: len(y) - len(y) // DEFAULT_FOLD_COUNT])
+    for time in find_time_columns(split_profiles, id_name)[0]:
+        if time.kind == "M" or profiles[time.name].is_named_time(numbers_rows=False):
+            return _make_time_folds(profiles[time.name])
+    if group := _find_group_folds(split_profiles):
+        return group
+    for name, column in profiles.items():
+        is_code = column.kind == "O" and column.train.iloc[:PREVIEW_ROWS].str.contains(r"\d").all()
         # An entity has fewer rows than there are entities, unlike a category.
-        if (is_code or time_columns.has_id_name(name)) and len(
-            train
-        ) ** 0.5 < column.nunique() <= len(train) / 2:
+        if (is_code or has_id_name(name)) and len(y) ** 0.5 < column.distinct_count <= len(y) / 2:
             return {"kind": "group", "column": name, "part": "whole"}
-    return {}
+    return None
 
 
 def get_group_keys(column: pd.Series, part: str) -> pd.Series:
@@ -189,51 +199,52 @@ def get_group_keys(column: pd.Series, part: str) -> pd.Series:
     return column
 
 
-def _find_time_columns(
-    train: pd.DataFrame, test: pd.DataFrame, y: Array, id_name: str | None
-) -> tuple[list[str], list[str]]:
+def find_time_columns(
+    profiles: Profiles, id_name: str | None
+) -> tuple[list[ColumnProfile], list[ColumnProfile]]:
     """Return the columns that are times, best first, and those that could also be groups."""
     ranks = {}
     ambiguous = []
-    for name, column in train.items():
-        if not time_columns.is_test_later(column, test[name]):
+    for name, column in profiles.items():
+        if not column.is_test_later:
             continue
-        is_id = name == id_name or time_columns.has_id_name(name)
-        is_named_time = time_columns.is_named_time(column, y, numbers_rows=is_id)
-        if is_id and not is_named_time and column.dtype.kind != "M":
+        is_id = name == id_name or has_id_name(name)
+        is_named_time = column.is_named_time(numbers_rows=is_id)
+        if is_id and not is_named_time and column.kind != "M":
             continue
-        ordinals = time_columns.to_ordinals(column)
-        if ordinals is None or np.isnan(ordinals).mean() > time_columns.MAX_MISSING_FRACTION:
+        ordinals = column.ordinals
+        if ordinals is None or np.isnan(ordinals).mean() > MAX_MISSING_FRACTION:
             continue
         step_count = len(pd.unique(ordinals[~np.isnan(ordinals)]))
         if step_count < MIN_TIME_STEPS:
             continue
-        is_string = column.dtype.kind == "O"
-        if column.dtype.kind == "M":
-            ranks[name] = (0, -step_count)
+        is_string = column.kind == "O"
+        if column.kind == "M":
+            ranks[column] = (0, -step_count)
         elif is_named_time or (
-            is_string and column.iloc[:PREVIEW_ROWS].dropna().str.match(r"(19|20)\d\d\D").all()
+            is_string
+            and column.train.iloc[:PREVIEW_ROWS].dropna().str.match(r"(19|20)\d\d\D").all()
         ):
-            ranks[name] = (1, -step_count)
+            ranks[column] = (1, -step_count)
         elif is_string:
             continue
-        elif step_count > len(column) / 2 or time_columns.has_target_drift(ordinals, y[:, 0]):
-            ranks[name] = (2, -step_count)
+        elif step_count > len(ordinals) / 2 or column.has_target_drift:
+            ranks[column] = (2, -step_count)
         else:
-            ambiguous.append(name)
+            ambiguous.append(column)
     return sorted(ranks, key=ranks.__getitem__), ambiguous
 
 
-def _find_group_column(train: pd.DataFrame, test: pd.DataFrame) -> tuple[str, str] | None:
-    """Return the column and the part of it with the fewest groups that test does not share."""
+def _find_group_folds(profiles: Profiles) -> dict[str, Any] | None:
+    """Return folds by the column, or part of one, with the fewest groups that test lacks."""
     candidates = []
-    for name, column in train.items():
-        if not _may_hold_groups(column.iloc[:PREVIEW_ROWS], test[name].iloc[:PREVIEW_ROWS]):
+    for name, column in profiles.items():
+        if not _may_hold_groups(column.train.iloc[:PREVIEW_ROWS], column.test.iloc[:PREVIEW_ROWS]):
             continue
         parts = {"M": ("day", "whole"), "b": (), "O": ("whole", "prefix")}
-        for part in parts.get(column.dtype.kind, ("whole",)):
-            if rank := _rank_group_keys(column, test[name], part):
-                candidates.append((rank, (name, part)))
+        for part in parts.get(column.kind, ("whole",)):
+            if rank := _rank_group_keys(column.train, column.test, part):
+                candidates.append((rank, {"kind": "group", "column": name, "part": part}))
     return min(candidates, key=lambda candidate: candidate[0])[1] if candidates else None
 
 

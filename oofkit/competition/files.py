@@ -1,8 +1,9 @@
 """Identify a competition's train, test and sample files."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Self
 
 from oofkit.competition.readers import (
     TABLE_SUFFIXES,
@@ -33,6 +34,18 @@ class CompetitionFiles:
     sample: TableFile | None
     used_names: list[str]
     unused_names: list[str]
+
+    @property
+    def settings(self) -> dict[str, str | None]:
+        """The values of the settings that name the tables."""
+        sample_name = self.sample.name if self.sample else None
+        return {"train": self.train.name, "test": self.test.name, "sample": sample_name}
+
+    def with_unnamed_columns(self) -> Self:
+        """Return a copy in which a saved index of train or test is a column."""
+        return replace(
+            self, train=self.train.with_unnamed_column(), test=self.test.with_unnamed_column()
+        )
 
 
 def find_competition_files(paths: WorkspacePaths, settings: Settings) -> CompetitionFiles:

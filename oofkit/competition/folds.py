@@ -14,10 +14,11 @@ import pyarrow as pa
 from oofkit.arrays import Array
 from oofkit.competition.competition import digest_values
 from oofkit.competition.cv_inference import BacktestScheme, complete_folds, get_group_keys
-from oofkit.competition.duplicates import hash_rows
 from oofkit.competition.files import open_data_file
-from oofkit.competition.ids import join_ids
-from oofkit.competition.readers import TableFile, match_ids, normalize_name, resolve_column_name
+from oofkit.competition.ids import join_ids, match_ids
+from oofkit.competition.leakage import hash_rows
+from oofkit.competition.profiles import Profiles, to_ordinals
+from oofkit.competition.readers import TableFile, normalize_name, resolve_column_name
 from oofkit.competition.settings import (
     MAX_FOLD_COUNT,
     MAX_SEED,
@@ -25,7 +26,6 @@ from oofkit.competition.settings import (
     Settings,
     write_settings,
 )
-from oofkit.competition.times import to_ordinals
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan, assign_folds
 from oofkit.file_io import read_json, write_bytes, write_json
@@ -34,8 +34,8 @@ from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
 from oofkit.tasks import LearningTask
 
 INFERENCE_FILENAME = "folds.json"
-MIN_RESAMPLED_GROUPS = 4
-QUANTILE_STRATUM_COUNT = 10
+MIN_RESAMPLED_GROUPS = 4  # A subsample of half the groups then has two.
+QUANTILE_STRATUM_COUNT = 10  # Deciles.
 # A stored assignment is named after these fields, and after others only if they are set.
 _KEY_FIELDS = {"kind", "count", "shuffle", "seed", "column", "part"}
 
@@ -130,7 +130,7 @@ def _validate_codes(fold_ids: Array, codes: Array, folds: FoldSettings) -> None:
 
 
 @dataclass(frozen=True, eq=False)
-class Validation:
+class ValidationScheme:
     """The complete fold settings, their plan, the tasks under them, and lines for the summary."""
 
     folds: FoldSettings
@@ -168,16 +168,16 @@ class FoldAssigner:
         """The training rows of `table`."""
         return self.table.iloc[: len(self.y)]
 
-    def build_validation(self, unusable_names: list[str]) -> Validation:
-        """Return the validation scheme. Columns in `unusable_names` are no evidence for it."""
+    def build_validation(self, profiles: Profiles) -> ValidationScheme:
+        """Return the validation scheme. Only the columns in `profiles` are evidence for it."""
         folds = self.settings.folds or FoldSettings()
         inference = read_json(self.paths.get_state_file(INFERENCE_FILENAME), {})
         if folds.file and not folds.kind:
             folds = folds.model_copy(update={"kind": "plain"})
         elif not folds.kind or (folds.is_backtest and None in (folds.horizon, folds.series)):
-            evidence = self.table.drop(columns=unusable_names)
+            evidence = self.table[list(profiles)]
             folds, reason = complete_folds(
-                folds, evidence, self.y, self.targets, self.settings.id, self.backtests
+                folds, evidence, profiles, self.y, self.targets, self.settings.id, self.backtests
             )
             inference = {"folds": folds.to_toml(), "reason": reason}
             self._inference = inference
@@ -206,7 +206,7 @@ class FoldAssigner:
             notes += self.backtests.describe(folds, int(times.max()) + 1)
             if {folds.column, *(folds.series or ())} <= set(self.feature_names):
                 targets = self.backtests.create_tasks(targets, folds, plan)
-        return Validation(folds, plan, targets, notes)
+        return ValidationScheme(folds, plan, targets, notes)
 
     def save(self) -> None:
         """Store new fold assignments, and inferred settings as if they had been declared."""

@@ -1,79 +1,76 @@
-"""Find the columns that identify a row, and read and validate ids."""
+"""Find the columns that identify a row, and read, validate and align ids."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from oofkit.competition.files import CompetitionFiles, get_file_column
-from oofkit.competition.readers import (
-    UNNAMED_COLUMN,
-    TableFile,
-    match_ids,
-    normalize_name,
-    parsers,
-    resolve_column_name,
-)
+from oofkit.competition.readers import UNNAMED_COLUMN, normalize_name, parsers, resolve_column_name
+from oofkit.competition.readers.dates import parse_dates
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list
 from oofkit.paths import SETTINGS_FILENAME
 
-UNIQUENESS_SAMPLE_ROWS = 1000
-MIN_MATCHED_FRACTION = 0.5
+UNIQUENESS_SAMPLE_ROWS = 1000  # Nearly every column that is not an id repeats a value by then.
+MIN_MATCHED_FRACTION = 0.5  # A column with most of the ids is the id, of an incomplete file.
+
+
+@dataclass(frozen=True)
+class IdColumns:
+    """The columns that make up the id in test and in the sample, or none if rows are numbered."""
+
+    test: tuple[str, ...]
+    sample: tuple[str, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Identification:
-    """The test and sample tables, and the columns that make up the id in each.
-
-    Attributes
-    ----------
-    test : pyarrow.Table
-        The test rows, with the id columns as strings.
-    sample : pyarrow.Table or None
-        The sample's cells as strings.
-    test_columns, sample_columns : tuple of str
-        Empty if the rows are matched by position.
-    """
+class RequestedRows:
+    """The rows to predict: test with its id columns as strings, and the sample as strings."""
 
     files: CompetitionFiles
     test: pa.Table
     sample: pa.Table | None
-    test_columns: tuple[str, ...]
-    sample_columns: tuple[str, ...]
+    id_columns: IdColumns
 
     @property
     def requested_columns(self) -> list[str]:
         """The sample's columns other than its id. Empty if there is no sample."""
         header = [] if self.sample is None else self.sample.column_names
-        return [name for name in header if name not in self.sample_columns]
+        return [name for name in header if name not in self.id_columns.sample]
+
+    @cached_property
+    def filled_columns(self) -> set[str]:
+        """The columns of test that have a value."""
+        return {name for name in self.test.column_names if not parsers.is_blank(self.test[name])}
 
 
-def identify_rows(
+def read_requested_rows(
     files: CompetitionFiles, settings: Settings, *, prefers_row_numbers: bool
-) -> Identification:
-    """Find the id by its declaration, by its name, or else by the sample's values.
+) -> RequestedRows:
+    """Read test and the sample. The id is found by its declaration, its name or its values.
 
     With `prefers_row_numbers`, a renamed id that only confirms the row order is not adopted. That
     keeps the row ids of a workspace that was scored without it.
     """
-    indexed_files = replace(
-        files, train=files.train.with_unnamed_column(), test=files.test.with_unnamed_column()
-    )
+    indexed_files = files.with_unnamed_columns()
     files = indexed_files if settings.id == UNNAMED_COLUMN else files
     sample = _read_sample(files)
-    test_columns, sample_columns = _find_named_ids(files, sample, settings)
-    if sample is not None and sample_columns and not test_columns:
-        ids = sample[sample_columns[0]].combine_chunks()
+    columns = IdColumns(*_find_named_ids(files, sample, settings))
+    if sample is not None and columns.sample and not columns.test:
+        ids = sample[columns.sample[0]].combine_chunks()
         is_order_known = prefers_row_numbers and is_consecutive(ids)
-        if name := _find_column_by_ids(indexed_files.test, ids, skips_ordered=is_order_known):
-            test_columns = (name,)
+        test = indexed_files.test.read()
+        if name := _find_column_by_ids(test, ids, files.test.name, skips_ordered=is_order_known):
+            columns = IdColumns((name,), columns.sample)
             files = indexed_files if name == UNNAMED_COLUMN else files
-    test = files.test.read(string_columns=test_columns)
-    return Identification(files, test, sample, test_columns, sample_columns)
+        elif indexed_files.test is files.test:
+            return RequestedRows(files, test, sample, columns)
+    return RequestedRows(files, files.test.read(columns.test), sample, columns)
 
 
 def _read_sample(files: CompetitionFiles) -> pa.Table | None:
@@ -119,9 +116,10 @@ def _find_named_ids(
     return (test_columns, () if len(header) == 1 or is_target_first else (header[0],))
 
 
-def _find_column_by_ids(file: TableFile, ids: pa.Array, *, skips_ordered: bool) -> str | None:
+def _find_column_by_ids(
+    table: pa.Table, ids: pa.Array, filename: str, *, skips_ordered: bool
+) -> str | None:
     """Return the column of test that holds the sample's `ids` under another name, if any."""
-    table = file.read()
     matches = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         head = column[:UNIQUENESS_SAMPLE_ROWS]
@@ -142,7 +140,7 @@ def _find_column_by_ids(file: TableFile, ids: pa.Array, *, skips_ordered: bool) 
         matches.pop(UNNAMED_COLUMN, None)
     if len({indices.tobytes() for indices in matches.values()}) > 1:
         raise OofkitError(
-            f"The sample's ids could be {' or '.join(map(repr, matches))} of {file.name}. "
+            f"The sample's ids could be {' or '.join(map(repr, matches))} of {filename}. "
             f'Choose with --id, or set id = "COLUMN" in {SETTINGS_FILENAME}.'
         )
     return next(iter(matches), None)
@@ -186,3 +184,54 @@ def is_consecutive(ids: pa.Array) -> bool:
 
 def _is_unique(values: pa.Array | pa.ChunkedArray) -> bool:
     return values.null_count == 0 and bool(pc.count_distinct(values).as_py() == len(values))
+
+
+def match_ids(requested_ids: pa.Array, available_ids: pa.Array) -> np.ndarray:
+    """Find each requested id among the available ids.
+
+    Exact spellings are tried first, then normalized numbers, then dates. A normalization that
+    would merge two requested ids is not used.
+
+    Parameters
+    ----------
+    requested_ids : pyarrow.StringArray of shape (requested,)
+    available_ids : pyarrow.StringArray of shape (available,)
+
+    Returns
+    -------
+    ndarray of shape (requested,)
+        Index into `available_ids`, or -1 for an id that is absent.
+    """
+    if requested_ids.equals(available_ids):
+        return np.arange(len(requested_ids))
+    best_indices = np.full(len(requested_ids), -1)
+    distinct_count = pc.count_distinct(requested_ids)
+    for normalize in (lambda ids: ids, _normalize_numbers, _normalize_dates):
+        requested = normalize(requested_ids)
+        available = normalize(available_ids)
+        if requested.type == available.type and pc.count_distinct(requested) == distinct_count:
+            indices = pc.index_in(requested, available, skip_nulls=True).fill_null(-1).to_numpy()
+            if (indices >= 0).sum() > (best_indices >= 0).sum():
+                best_indices = indices
+        if (best_indices >= 0).all():
+            break
+    return best_indices
+
+
+def _normalize_numbers(ids: pa.Array) -> pa.Array:
+    """Remove what a spreadsheet or a float conversion added, as in `012`, `12.0` and `1,200`."""
+    ids = pc.utf8_lower(parsers.normalize_strings(ids))
+    ids = pc.replace_substring_regex(ids, r"^0*(\d+?)([.,]0{1,2})?$", r"\1")
+    has_separators = pc.match_substring_regex(ids, r"^\d{1,3}([., ']\d{3})+$")
+    ids = pc.if_else(has_separators, pc.replace_substring_regex(ids, r"\D", ""), ids)
+    has_exponent = pc.match_substring_regex(ids, r"^\d(\.\d+)?e\+\d+$")
+    integers = pc.if_else(has_exponent, ids, None).cast(pa.float64()).cast(pa.int64(), safe=False)
+    return pc.if_else(has_exponent, integers.cast(ids.type), ids)
+
+
+def _normalize_dates(ids: pa.Array) -> pa.Array:
+    try:
+        timestamps = parse_dates(parsers.normalize_strings(ids), None, "the ids")
+    except OofkitError:  # The order of day and month is ambiguous.
+        return ids
+    return ids if timestamps is None else timestamps

@@ -14,12 +14,13 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Self
 
 from oofkit.competition.readers.archives import (
+    TABLE_SUFFIXES,
     ExtractedTable,
     extract_tables,
     is_supported,
     select_members,
+    validate_size,
 )
-from oofkit.competition.readers.limits import TABLE_SUFFIXES, validate_size
 from oofkit.errors import OofkitError
 from oofkit.file_io import get_signature, read_json, write_bytes, write_json
 from oofkit.hashing import digest_file

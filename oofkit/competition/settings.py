@@ -10,7 +10,7 @@ from tomlkit.exceptions import TOMLKitError
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.paths import SETTINGS_FILENAME, WORKSPACE_FORMAT, WorkspacePaths
-from oofkit.tasks import SubmissionFormat
+from oofkit.tasks import TASKS, SubmissionFormat
 
 MAX_SEED = 2**32 - 1
 MAX_FOLD_COUNT = 100
@@ -129,7 +129,7 @@ class Settings(_StrictModel):
     id_from: Names = Field([], description="Columns that make up the sample's id")
     id_separator: str = Field("_", description="The string that joins them")
     target: Names = Field([], description="The column or columns to predict")
-    task: Literal["regression", "ordinal", "binary", "multiclass"] | None = Field(
+    task: Literal[*TASKS] | None = Field(  # type: ignore[valid-type]
         None, description="Follows from the metric and the target"
     )
     classes: Names = Field([], description="Labels in order; of two, the second is positive")
@@ -159,6 +159,11 @@ class Settings(_StrictModel):
     def id_columns(self) -> list[str]:
         """The columns that make up the id, or none if the rows are numbered."""
         return self.id_from or ([self.id] if self.id else [])
+
+    @property
+    def train_columns(self) -> list[str]:
+        """The columns that are read from train even if test lacks them."""
+        return [name for name in (self.weight, self.folds and self.folds.column) if name]
 
     @model_validator(mode="after")
     def _reject_conflicts(self) -> Self:

@@ -10,17 +10,16 @@ import pyarrow.compute as pc
 
 from oofkit.arrays import Array
 from oofkit.competition.files import CompetitionFiles
-from oofkit.competition.ids import Identification, is_consecutive, join_ids
-from oofkit.competition.readers import UNNAMED_COLUMN, match_ids, resolve_column_name
-from oofkit.competition.schema_inference import find_shadowed_class_target
+from oofkit.competition.ids import RequestedRows, is_consecutive, join_ids, match_ids
+from oofkit.competition.readers import UNNAMED_COLUMN, resolve_column_name
 from oofkit.competition.settings import Settings
-from oofkit.competition.targets import match_class_columns
+from oofkit.competition.targets import find_shadowed_class_target, match_class_columns
 from oofkit.errors import OofkitError, format_list
 from oofkit.metrics import Metric
 from oofkit.paths import SETTINGS_FILENAME
 from oofkit.tasks import LearningTask, SubmissionFormat
 
-EXAMPLE_ROWS = 1000
+EXAMPLE_ROWS = 1000  # A sample repeats a few placeholder values.
 
 
 @dataclass(frozen=True)
@@ -57,16 +56,17 @@ class SubmissionSchema:
     label_prefix: str = ""
 
 
-def list_predicted_columns(rows: Identification, targets: list[str]) -> dict[str, list[str]]:
-    """Return the sample's columns that hold predictions, each with some of its distinct cells."""
+def list_predicted_columns(rows: RequestedRows, labels: pa.Table) -> dict[str, list[str]]:
+    """Return the sample's columns that predict `labels`, each with some of its distinct cells."""
     files = rows.files
+    targets = labels.column_names
     sample = rows.sample
     if sample is None:
         return {}
     names = rows.requested_columns
     examples = {n: pc.unique(sample[n][:EXAMPLE_ROWS]).drop_null().to_pylist() for n in names}
     test_names = set(files.test.columns)
-    if len(names) > len(targets) and not find_shadowed_class_target(rows, targets):
+    if len(names) > len(targets) and not find_shadowed_class_target(rows, labels):
         names = [
             name
             for name in names
@@ -82,7 +82,7 @@ def list_predicted_columns(rows: Identification, targets: list[str]) -> dict[str
 
 
 def build_submission_schema(
-    rows: Identification,
+    rows: RequestedRows,
     examples: Mapping[str, list[str]],
     test_ids: pa.Array,
     targets: Sequence[LearningTask],
@@ -93,19 +93,21 @@ def build_submission_schema(
     files = rows.files
     sample = rows.sample
     if sample is None or files.sample is None:
-        is_per_class = metric.prediction_type == "probability" or settings.format == "classes"
-        is_per_class &= len(targets) == 1 and targets[0].output_count > 1
-        names = list(targets[0].classes) if is_per_class else [target.name for target in targets]
-        id_name = settings.id or "id"
+        has_probabilities = metric.prediction_type == "probability" or settings.format == "classes"
+        names = [target.name for target in targets]
+        if len(targets) == 1:
+            names = targets[0].list_submission_columns(has_probabilities=has_probabilities)
+        is_single = len(rows.id_columns.test) == 1 and not settings.id_from
+        id_name = rows.id_columns.test[0] if is_single else settings.id or "id"
         kind, outputs = _map_outputs({name: [] for name in names}, targets, metric, settings.format)
         indices = np.arange(len(test_ids))
         return SubmissionSchema(kind, [id_name, *names], id_name, outputs, test_ids, indices)
     kind, outputs = _map_outputs(examples, targets, metric, settings.format)
-    ids = join_ids(sample, rows.sample_columns, settings.id_separator, files.sample.name)
-    if not rows.sample_columns and len(ids) == len(test_ids):
+    ids = join_ids(sample, rows.id_columns.sample, settings.id_separator, files.sample.name)
+    if not rows.id_columns.sample and len(ids) == len(test_ids):
         ids = test_ids
     indices = _match_test_rows(rows, ids, test_ids)
-    id_column = rows.sample_columns[0] if len(rows.sample_columns) == 1 else None
+    id_column = rows.id_columns.sample[0] if len(rows.id_columns.sample) == 1 else None
     copied = {
         name: sample[name].combine_chunks()
         for name in sample.column_names
@@ -114,7 +116,7 @@ def build_submission_schema(
     test_names = {
         name: column
         for name in copied
-        if name not in rows.sample_columns
+        if name not in rows.id_columns.sample
         and (column := resolve_column_name(name, files.test.columns))
     }
     if columns := list(test_names.values()):
@@ -152,11 +154,11 @@ def _validate_extra_columns(
         )
 
 
-def _match_test_rows(rows: Identification, ids: pa.Array, test_ids: pa.Array) -> Array:
+def _match_test_rows(rows: RequestedRows, ids: pa.Array, test_ids: pa.Array) -> Array:
     files = rows.files
     sample_name = files.sample and files.sample.name
-    if not (rows.test_columns and rows.sample_columns):
-        is_numbered = not rows.sample_columns or is_consecutive(ids)
+    if not (rows.id_columns.test and rows.id_columns.sample):
+        is_numbered = not rows.id_columns.sample or is_consecutive(ids)
         if is_numbered and len(ids) != len(test_ids):
             raise OofkitError(
                 f"{sample_name} has {len(ids):,} rows and {files.test.name} has {len(test_ids):,}, "
@@ -206,7 +208,7 @@ def _map_outputs(
             f"{SETTINGS_FILENAME}."
         )
     for target in targets:
-        if target.output_count > 1:
+        if "probability" not in target.list_formats(metric.prediction_type):
             raise OofkitError(
                 f"{target.name} has {len(target.classes)} classes ({format_list(target.classes)}), "
                 f"but the sample has one column for it, and {metric.name} scores probabilities. "
@@ -229,11 +231,10 @@ def _list_formats(metric: Metric, targets: Sequence[LearningTask]) -> list[Submi
 
 
 def _map_class_columns(names: list[str], targets: Sequence[LearningTask]) -> dict[str, int]:
-    target = targets[0]
-    is_per_class = len(targets) == 1 and target.has_class_columns
-    if names and is_per_class and (indices := match_class_columns(names, target.classes)):
+    classes = targets[0].class_columns if len(targets) == 1 else ()
+    if names and classes and (indices := match_class_columns(names, classes)):
         return indices
-    outputs = f"the classes {format_list(target.classes)}" if is_per_class else "one column each"
+    outputs = f"the classes {format_list(classes)}" if classes else "one column each"
     raise OofkitError(
         f"The sample asks for {format_list(names) or 'no column'}, but "
         f"{format_list(target.name for target in targets)} gives {outputs}. "

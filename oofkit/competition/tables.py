@@ -129,6 +129,7 @@ def build_table(
         side_tables.append(joined.side_table)
     names = " and ".join(source.file.name for source in sources)
     _validate_row_count(frame, sum(len(source.table) for source in sources), names)
+    frame = append_date(frame, settings.folds.column if settings.folds else None)
     return frame, RowParser(typed.column_types, side_tables), notes
 
 

@@ -1,11 +1,13 @@
-"""Parse target columns: their classes, the positive class and their task."""
+"""Find the target columns, and read them as numbers, as classes or as sample weights."""
 
 import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,23 +15,32 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oofkit.arrays import Array
+from oofkit.competition.files import get_file_column
+from oofkit.competition.ids import RequestedRows
 from oofkit.competition.readers import (
     SourceTable,
     normalize_name,
     parsers,
+    require_column,
     resolve_column_name,
     split_words,
 )
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
-from oofkit.metrics import Metric
+from oofkit.metrics import Metric, find_metric
 from oofkit.paths import SETTINGS_FILENAME
-from oofkit.tasks import BINARY_CLASS_COUNT, LearningTask, arrange_outputs
+from oofkit.tasks import BINARY_CLASS_COUNT, TASKS, LearningTask, arrange_outputs
 
+MAX_CLASS_COUNT = 1000  # Each class is a column of every prediction set, and a tree per round.
+MAX_VARIANT_FRACTION = 0.05  # A rarer spelling of a number is a typing error, and not a class.
+# These match `churn` with `churned`, but not `class` with `claim`.
 MIN_STEM_LENGTH = 4
 MIN_STEM_FRACTION = 0.7
+# A sample's constant is a class's rate if it is that rate rounded, and far from the other rate.
 MAX_RATE_ERROR = 0.05
 MAX_RATE_ERROR_RATIO = 0.25
+_TARGET_NAMES = ("y", "target", "label", "class", "outcome", "response")
+_FOLD_NAME_PATTERN = re.compile(r"(k|cv)?folds?(id)?")
 _PLACEHOLDER_PROBABILITIES = (0, 0.5, 1)
 _NEGATIONS = frozenset({"no", "not", "non", "never", "without"})
 _NEGATING_PREFIXES = ("non", "not", "un", "dis", "in", "im", "il", "ir")
@@ -43,11 +54,134 @@ _NEGATIVE_LABELS = frozenset(
 )
 # These are also initials, as in M and F, so they count only as a pair.
 _INITIALS = frozenset({"t", "f", "y", "n"})
-
-MAX_VARIANT_FRACTION = 0.05
 _CLASS_LIKE_MARKERS = frozenset({"none", "missing", "-"})
 
-MAX_CLASS_COUNT = 1000
+
+# Which columns are the targets.
+
+
+def list_target_candidates(rows: RequestedRows, settings: Settings) -> list[str]:
+    """Return the columns of train that `find_targets` chooses from, whose text it needs."""
+    train = rows.files.train
+    if settings.target:
+        return [get_file_column(train, name) for name in settings.target]
+    named_targets = _match_requested_columns(rows)
+    names = _list_absent_columns(rows)
+    if not _has_shadowed_columns(rows):
+        names = [] if named_targets else _exclude_declared_columns(names, settings)
+    names = [name for name in names if name not in train.nested_columns] or names
+    return list(dict.fromkeys(named_targets + names))
+
+
+def find_targets(
+    rows: RequestedRows, candidates: pa.Table, settings: Settings, previous: list[str]
+) -> list[str]:
+    """Return the targets among `candidates`, the columns that `list_target_candidates` names.
+
+    If several columns could be the target, the `previous` inference stands.
+    """
+    files = rows.files
+    if settings.target:
+        return candidates.column_names
+    absent_names = [name for name in _list_absent_columns(rows) if name in candidates.column_names]
+    if class_target := find_shadowed_class_target(rows, candidates.select(absent_names)):
+        return [class_target]
+    if named_targets := _match_requested_columns(rows):
+        return named_targets
+    predicted = _list_unfilled_requests(rows)
+    if not absent_names:
+        detail = f" {format_list(predicted)}, which the sample asks for" if predicted else ""
+        raise OofkitError(
+            f"{files.train.name} has no target column{detail}: all its columns are also in "
+            f"{files.test.name}. Check the file, or name the target with --target."
+        )
+    names = _exclude_declared_columns(absent_names, settings)
+    names = _narrow_candidates(candidates.select(names), predicted, files.test.columns)
+    if len(previous) == 1 and previous[0] in names:
+        return previous
+    if len(names) > 1:
+        raise OofkitError(
+            f"The target could be {' or '.join(names[:6])}: each has values in "
+            f"{files.train.name} and none in {files.test.name}. Choose with --target."
+        )
+    return names
+
+
+def find_shadowed_class_target(rows: RequestedRows, candidates: pa.Table) -> str | None:
+    """Return the candidate whose classes are the sample's columns, if test has such a name too.
+
+    A sample column that test also has is otherwise copied, not predicted.
+    """
+    names = rows.requested_columns
+    for name in candidates.column_names if _has_shadowed_columns(rows) else ():
+        labels = parsers.normalize_strings(pc.unique(candidates[name]))
+        classes = pc.unique(parsers.mask_missing_markers(labels)).drop_null()
+        if len(classes) == len(names) and match_class_columns(names, classes.to_pylist()):
+            return name
+    return None
+
+
+def _has_shadowed_columns(rows: RequestedRows) -> bool:
+    names = rows.requested_columns
+    test_names = set(rows.files.test.columns)
+    return len(names) > 1 and any(resolve_column_name(name, test_names) for name in names)
+
+
+def _list_absent_columns(rows: RequestedRows) -> list[str]:
+    """Return the columns of train that test lacks or leaves empty."""
+    return [n for n in rows.files.train.columns if not resolve_column_name(n, rows.filled_columns)]
+
+
+def _list_unfilled_requests(rows: RequestedRows) -> list[str]:
+    """Return the sample's columns that test has no values for, or else a placeholder value."""
+    test = rows.test
+    names = rows.requested_columns
+    return (
+        [name for name in names if not resolve_column_name(name, rows.filled_columns)]
+        or [n for n in names if len(test[resolve_column_name(n, test.column_names)].unique()) == 1]
+        or names
+    )
+
+
+def _match_requested_columns(rows: RequestedRows) -> list[str]:
+    train_names = set(rows.files.train.columns)
+    names = _list_unfilled_requests(rows)
+    return [column for name in names if (column := resolve_column_name(name, train_names))]
+
+
+def _exclude_declared_columns(names: list[str], settings: Settings) -> list[str]:
+    """Omit the columns of folds and weights, unless no other remains."""
+    return [
+        name
+        for name in names
+        if not _FOLD_NAME_PATTERN.fullmatch(normalize_name(name))
+        and not resolve_column_name(name, settings.train_columns)
+    ] or names
+
+
+def _narrow_candidates(
+    candidates: pa.Table, predicted: list[str], test_names: list[str]
+) -> list[str]:
+    names = candidates.column_names
+    if sum(not resolve_column_name(name, test_names) for name in names) <= 1:
+        # The others are empty in test, as both a blanked target and a leaking feature are.
+        names = [name for name in names if normalize_name(name) in _TARGET_NAMES] or names
+    sample_names = {normalize_name(name) for name in predicted}
+    names = [
+        name
+        for name in names
+        if all(column.startswith(normalize_name(name)) for column in sample_names)
+    ] or names
+    if len(names) == 1 or len(predicted) <= 1:
+        return names
+    return [
+        name
+        for name in names
+        if sample_names == set(map(normalize_name, candidates[name].unique().drop_null().tolist()))
+    ] or names
+
+
+# Which of two classes is positive.
 
 
 def get_polarity(label: str) -> int:
@@ -161,6 +295,9 @@ def _find_affirmative_class(classes: Sequence[str]) -> int | None:
         if is_greater or _is_negation(words[1 - index], words[index]):
             return index
     return None
+
+
+# Which labels are one class.
 
 
 @dataclass(frozen=True)
@@ -323,205 +460,6 @@ def _match_classes(
     return indices
 
 
-@dataclass
-class TargetReader:
-    """Reads target columns under a metric, and collects notes for the run summary.
-
-    Attributes
-    ----------
-    sample_values : mapping of str to list of str
-        Distinct cells of each of the sample's columns, other than its id and copied columns.
-    fallback_classes : list of str
-        The class order to keep if the positive class is ambiguous.
-    """
-
-    metric: Metric
-    settings: Settings
-    sample_values: Mapping[str, list[str]]
-    fallback_classes: list[str]
-    notes: list[str] = field(default_factory=list)
-
-    def read_train(self, source: SourceTable) -> tuple[tuple[LearningTask, ...], Array]:
-        """Return the schemas, and `(rows, targets)` values or class indices with NaN if missing."""
-        targets: list[LearningTask] = []
-        columns = []
-        for name in self.settings.target:
-            classes, values = self._read_column(source, name, self.settings.classes)
-            if np.isnan(values).all():
-                raise OofkitError(
-                    f"{name} in {source.file.name} is empty, so there is nothing to learn. "
-                    "Check the file."
-                )
-            self._validate_classes(classes, f"{name} in {source.file.name}")
-            task = self.metric.create_task(name, classes)
-            if task.has_positive_class and self._find_positive_index(name, classes, values) == 0:
-                task = self.metric.create_task(name, classes[::-1])
-                values = 1 - values
-            targets.append(task)
-            columns.append(values)
-        self._validate_settings(targets)
-        return arrange_outputs(targets), np.column_stack(columns)
-
-    def read_original(self, source: SourceTable, targets: Sequence[LearningTask]) -> Array:
-        """Return the `(rows, targets)` targets of the original table, encoded as in train."""
-        return np.column_stack(
-            [self._read_column(source, target.name, list(target.classes))[1] for target in targets]
-        )
-
-    def _read_column(
-        self, source: SourceTable, name: str, classes: list[str]
-    ) -> tuple[list[str], Array]:
-        column = source.get_column(name).cast(pa.string())
-        location = f"{name} in {source.file.name}"
-        if self.metric.prediction_type == "value":
-            return [], self._parse_values(column, source.file.decimal, location)
-        encoded = pc.dictionary_encode(column.combine_chunks(), "encode")
-        codes = encoded.indices.to_numpy()
-        labels = [(label or "").strip() for label in encoded.dictionary.to_pylist()]
-        counts: Counter[str] = Counter()
-        for label, count in zip(labels, np.bincount(codes).tolist(), strict=True):
-            counts[label] += count
-        del counts[""]
-        self._validate_class_count(list(counts), 2 * MAX_CLASS_COUNT, location)
-        encoding = encode_labels(
-            counts,
-            declared=classes,
-            sample_labels=self._list_sample_labels(name),
-            requires_binary=self._requires_binary,
-            decimal=source.file.decimal,
-            location=location,
-        )
-        self.notes += encoding.notes
-        indices = np.array([encoding.indices.get(label, np.nan) for label in labels], float)
-        return encoding.classes, indices[codes]
-
-    def _parse_values(self, column: pa.ChunkedArray, decimal: str | None, location: str) -> Array:
-        try:
-            values = pc.cast(column, pa.float64()).to_numpy() if decimal == "." else None
-        except pa.ArrowInvalid:
-            values = None
-        if values is None:
-            distinct = pc.unique(column)
-            strings = parsers.normalize_strings(distinct)
-            numbers = parsers.parse_numbers(strings, decimal, location)
-            if numbers is None:
-                self._reject_strings(strings.drop_null().to_pylist(), location)
-                return np.full(len(column), np.nan)
-            values = numbers.cast(pa.float64()).take(pc.index_in(column, distinct)).to_numpy()
-        if np.isinf(values).any():
-            raise OofkitError(f"{location} holds an infinite value. Correct or empty that cell.")
-        if self.metric.is_logarithmic and (values < 0).any():
-            raise OofkitError(
-                f"{self.metric.name} cannot score the negative values of {location}. Use rmse."
-            )
-        return values
-
-    def _reject_strings(self, strings: list[str], location: str) -> None:
-        strings = [text for text in strings if text.lower() not in parsers.MISSING_VALUE_MARKERS]
-        invalid = [text for text in strings if not parsers.is_number(text)]
-        if strings:
-            raise OofkitError(
-                f"{self.metric.name} needs numbers, and {location} holds "
-                f"{format_list(invalid or strings, 3)}. Correct those cells, or choose a "
-                "classification metric with --metric."
-            )
-
-    @property
-    def _has_probability_columns(self) -> bool:
-        """Whether the submission has one column per target, holding one class's probability."""
-        if self.settings.format:
-            return self.settings.format == "probability"
-        is_per_target = len(self.sample_values) <= len(self.settings.target)
-        return self.metric.prediction_type == "probability" and is_per_target
-
-    @property
-    def needs_positive_class(self) -> bool:
-        """Whether the submission or the score of a binary target depends on the class order."""
-        return self._has_probability_columns or self.metric.is_binary_only
-
-    @property
-    def _requires_binary(self) -> bool:
-        has_sample = bool(self.sample_values)
-        return self.metric.is_binary_only or (has_sample and self._has_probability_columns)
-
-    def _list_sample_labels(self, target_name: str) -> set[str]:
-        if self.metric.prediction_type == "probability" or len(self.sample_values) > len(
-            self.settings.target
-        ):
-            names = {name.removeprefix(f"{target_name}_") for name in self.sample_values}
-            return names if len(names) > len(self.settings.target) else set()
-        # R and pandas write these as placeholders, so they are no evidence of a class.
-        return {cell for cells in self.sample_values.values() for cell in cells} - {"NA", "nan"}
-
-    def _validate_classes(self, classes: list[str], location: str) -> None:
-        if len(classes) == 1:
-            raise OofkitError(f"{location} is always {classes[0]}, so there is nothing to learn.")
-        max_count = BINARY_CLASS_COUNT if self.metric.is_binary_only else MAX_CLASS_COUNT
-        self._validate_class_count(classes, max_count, location)
-        if self.metric.prediction_type != "level":
-            return
-        strings = parsers.normalize_strings(pa.array(classes))
-        is_numeric = parsers.parse_numbers(strings, ".", location) is not None
-        if not (is_numeric or self.settings.classes):
-            raise OofkitError(
-                f"{self.metric.name} needs the order of {location}. List its classes in "
-                f"{SETTINGS_FILENAME}."
-            )
-
-    def _validate_class_count(self, labels: list[str], max_count: int, location: str) -> None:
-        if len(labels) > max_count:
-            raise OofkitError(
-                f"{location} has {len(labels):,} different values ({format_list(labels, 4)}), and "
-                f"{self.metric.name} takes at most {min(max_count, MAX_CLASS_COUNT)} classes. "
-                "Choose another metric with --metric."
-            )
-
-    def _find_positive_index(self, name: str, classes: list[str], y: Array) -> int:
-        declared = self.settings.positive_class
-        if declared is not None:
-            keys = list(map(normalize_label, classes))
-            if normalize_label(declared) not in keys:
-                raise make_unknown_name_error(f"positive_class for {name}", declared, classes)
-            return (
-                classes.index(declared)
-                if declared in classes
-                else keys.index(normalize_label(declared))
-            )
-        if self.settings.classes or not self.needs_positive_class:
-            return 1
-        sample_name = resolve_column_name(name, self.sample_values)
-        if len(self.sample_values) == len(self.settings.target) == 1:
-            sample_name = next(iter(self.sample_values))
-        cells = pd.Series(self.sample_values.get(sample_name or "", []), dtype="str")
-        sample_mean = pd.to_numeric(cells, errors="coerce").astype(float).mean()
-        index = infer_positive_class(classes, name, sample_name, sample_mean, float(np.nanmean(y)))
-        if index is not None:
-            return index
-        if classes == self.fallback_classes:
-            return 1
-        raise OofkitError(
-            f"The positive class of {name} could be {classes[0]!r} or {classes[1]!r}, and "
-            f"{self.metric.name} depends on it. Find it on the competition's Evaluation page, and "
-            f'set positive_class = "LABEL" in {SETTINGS_FILENAME}.'
-        )
-
-    def _validate_settings(self, targets: list[LearningTask]) -> None:
-        task = targets[0]
-        settings = self.settings
-        conflicts = {
-            "task": settings.task not in (None, task.kind),
-            "classes": settings.classes and not task.classes,
-            "positive_class": settings.positive_class is not None and not task.has_positive_class,
-        }
-        for setting, is_conflict in conflicts.items():
-            if is_conflict:
-                raise OofkitError(
-                    f"{SETTINGS_FILENAME} sets {setting} = {getattr(settings, setting)!r}, but "
-                    f"under {self.metric.name} {task.name} is {task.kind}. Change the metric, "
-                    "or delete that line."
-                )
-
-
 def match_class_columns(names: list[str], classes: Sequence[str]) -> dict[str, int] | None:
     """Return each column's class index, if `names` are the labels with at most a shared prefix.
 
@@ -540,3 +478,307 @@ def match_class_columns(names: list[str], classes: Sequence[str]) -> dict[str, i
         if set(indices.values()) >= set(exact.values()):
             return indices
     return None
+
+
+# Reading the targets.
+
+
+@dataclass(frozen=True, eq=False)
+class Targets:
+    """A competition's tasks and labels.
+
+    Attributes
+    ----------
+    y, original_y : ndarray of shape (rows, tasks)
+        The labels of train and of the original table, with NaN where one is missing.
+    settings : dict
+        The values of the settings that describe the tasks.
+    """
+
+    tasks: tuple[LearningTask, ...]
+    y: Array
+    original_y: Array
+    settings: dict[str, Any]
+    notes: list[str]
+
+
+@dataclass(frozen=True, eq=False)
+class TargetContext:
+    """What decides, besides its own cells, how a target column is read.
+
+    Attributes
+    ----------
+    names : list of str
+        All target columns.
+    sample_values : mapping of str to list of str
+        Distinct cells of each of the sample's columns, other than its id and copied columns.
+    fallback_classes : list of str
+        The class order to keep if the positive class is ambiguous.
+    """
+
+    names: list[str]
+    metric: Metric
+    settings: Settings
+    sample_values: Mapping[str, list[str]]
+    fallback_classes: list[str]
+
+    @property
+    def has_probability_columns(self) -> bool:
+        """Whether the submission has one column per target, holding one class's probability."""
+        if self.settings.format:
+            return self.settings.format == "probability"
+        is_per_target = len(self.sample_values) <= len(self.names)
+        return self.metric.prediction_type == "probability" and is_per_target
+
+    @property
+    def needs_positive_class(self) -> bool:
+        """Whether the submission or the score of a binary target depends on the class order."""
+        return self.has_probability_columns or self.metric.is_binary_only
+
+    @property
+    def requires_binary(self) -> bool:
+        """Whether the metric or the sample allows only two classes."""
+        has_sample = bool(self.sample_values)
+        return self.metric.is_binary_only or (has_sample and self.has_probability_columns)
+
+    def list_sample_labels(self, target_name: str) -> set[str]:
+        """Return the sample's cells or column names that are evidence of real classes."""
+        is_per_class = len(self.sample_values) > len(self.names)
+        if self.metric.prediction_type == "probability" or is_per_class:
+            names = {name.removeprefix(f"{target_name}_") for name in self.sample_values}
+            return names if len(names) > len(self.names) else set()
+        # R and pandas write these as placeholders, so they are no evidence of a class.
+        return {cell for cells in self.sample_values.values() for cell in cells} - {"NA", "nan"}
+
+
+class LabelColumn:
+    """The `TargetColumn` of the column `name` of a file. It collects notes for the run summary."""
+
+    def __init__(
+        self, source: SourceTable, name: str, declared_classes: list[str], context: TargetContext
+    ) -> None:
+        self.name = name
+        self.prediction_type = context.metric.prediction_type
+        self.objective = context.metric.objective
+        self.strings = source.get_column(name).cast(pa.string())
+        self.location = f"{name} in {source.file.name}"
+        self.notes: list[str] = []
+        self._decimal = source.file.decimal
+        self._declared_classes = declared_classes
+        self._context = context
+        self._metric = context.metric
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The declared classes, or else the distinct labels in ascending order."""
+        return self._encoding[0]
+
+    def encode_classes(self, classes: Sequence[str]) -> Array:
+        """Return each row's index in `classes`, a permutation of the column's, or NaN."""
+        own_classes, indices = self._encoding
+        return np.array([*map(classes.index, own_classes), np.nan])[indices]
+
+    def parse_values(self) -> Array:
+        """Return the `(rows,)` numbers, with NaN where a label is missing."""
+        try:
+            values = self.strings.cast(pa.float64()).to_numpy() if self._decimal == "." else None
+        except pa.ArrowInvalid:
+            values = None
+        values = self._parse_spelled_values() if values is None else values
+        if np.isinf(values).any():
+            raise OofkitError(
+                f"{self.location} holds an infinite value. Correct or empty that cell."
+            )
+        if self._metric.is_logarithmic and (values < 0).any():
+            raise OofkitError(
+                f"{self._metric.name} cannot score the negative values of {self.location}. "
+                "Use rmse."
+            )
+        return values
+
+    def validate_order(self) -> None:
+        """Raise unless the order of the classes is numeric or declared."""
+        if not (self._declared_classes or _parse_numbers(list(self.classes), ".", self.location)):
+            raise OofkitError(
+                f"{self._metric.name} needs the order of {self.location}. List its classes in "
+                f"{SETTINGS_FILENAME}."
+            )
+
+    def find_positive_index(self) -> int:
+        """Return the index of the positive one of two classes, or raise if it is ambiguous."""
+        context = self._context
+        classes = list(self.classes)
+        if (declared := context.settings.positive_class) is not None:
+            keys = list(map(normalize_label, classes))
+            if normalize_label(declared) not in keys:
+                raise make_unknown_name_error(f"positive_class for {self.name}", declared, classes)
+            is_exact = declared in classes
+            return classes.index(declared) if is_exact else keys.index(normalize_label(declared))
+        if self._declared_classes or not context.needs_positive_class:
+            return 1
+        sample_name = resolve_column_name(self.name, context.sample_values)
+        if len(context.sample_values) == len(context.names) == 1:
+            sample_name = next(iter(context.sample_values))
+        cells = pd.Series(context.sample_values.get(sample_name or "", []), dtype="str")
+        sample_mean = pd.to_numeric(cells, errors="coerce").astype(float).mean()
+        rate = float(np.nanmean(self.encode_classes(classes)))
+        index = infer_positive_class(classes, self.name, sample_name, sample_mean, rate)
+        if index is None and classes != context.fallback_classes:
+            raise OofkitError(
+                f"The positive class of {self.name} could be {classes[0]!r} or {classes[1]!r}, and "
+                f"{self._metric.name} depends on it. Find it on the competition's Evaluation page, "
+                f'and set positive_class = "LABEL" in {SETTINGS_FILENAME}.'
+            )
+        return 1 if index is None else index
+
+    @cached_property
+    def _encoding(self) -> tuple[tuple[str, ...], Array]:
+        """The classes, and each row's index in them or -1."""
+        encoded = pc.dictionary_encode(self.strings.combine_chunks(), "encode")
+        codes = encoded.indices.to_numpy()
+        labels = [(label or "").strip() for label in encoded.dictionary.to_pylist()]
+        counts: Counter[str] = Counter()
+        for label, count in zip(labels, np.bincount(codes).tolist(), strict=True):
+            counts[label] += count
+        del counts[""]
+        # Merging spellings is slow on a continuous column, and cannot remove half of the labels.
+        self._validate_class_count(list(counts), 2 * MAX_CLASS_COUNT)
+        encoding = encode_labels(
+            counts,
+            declared=self._declared_classes,
+            sample_labels=self._context.list_sample_labels(self.name),
+            requires_binary=self._context.requires_binary,
+            decimal=self._decimal,
+            location=self.location,
+        )
+        classes = encoding.classes
+        if len(classes) <= 1:
+            content = f"always {classes[0]}" if classes else "empty"
+            raise OofkitError(f"{self.location} is {content}, so there is nothing to learn.")
+        is_binary = self._metric.is_binary_only
+        self._validate_class_count(classes, BINARY_CLASS_COUNT if is_binary else MAX_CLASS_COUNT)
+        self.notes += encoding.notes
+        return tuple(classes), np.array([encoding.indices.get(label, -1) for label in labels])[
+            codes
+        ]
+
+    def _validate_class_count(self, labels: list[str], max_count: int) -> None:
+        if len(labels) > max_count:
+            raise OofkitError(
+                f"{self.location} has {len(labels):,} different values ({format_list(labels, 4)}), "
+                f"and {self._metric.name} takes at most {min(max_count, MAX_CLASS_COUNT)} classes. "
+                "Choose another metric with --metric."
+            )
+
+    def _parse_spelled_values(self) -> Array:
+        distinct = pc.unique(self.strings)
+        strings = parsers.normalize_strings(distinct)
+        numbers = parsers.parse_numbers(strings, self._decimal, self.location)
+        if numbers is not None:
+            return numbers.cast(pa.float64()).take(pc.index_in(self.strings, distinct)).to_numpy()
+        texts = strings.filter(parsers.mask_missing_markers(strings).is_valid()).to_pylist()
+        if not texts:
+            return np.full(len(self.strings), np.nan)
+        invalid_texts = [text for text in texts if not parsers.is_number(text)]
+        raise OofkitError(
+            f"{self._metric.name} needs numbers, and {self.location} holds "
+            f"{format_list(invalid_texts or texts, 3)}. Correct those cells, or choose a "
+            "classification metric with --metric."
+        )
+
+
+def read_targets(
+    train: SourceTable, original: SourceTable | None, context: TargetContext
+) -> Targets:
+    """Let the kind of task that accepts each target column parse it."""
+    tasks = []
+    labels = []
+    original_labels = []
+    columns = []
+    for name in context.names:
+        column = LabelColumn(train, name, context.settings.classes, context)
+        columns.append(column)
+        task_class = next(kind for kind in TASKS.values() if kind.accepts(column))
+        for task in task_class.from_column(column):
+            tasks.append(task)
+            labels.append(task.parse_labels(column))
+            if np.isnan(labels[-1]).all():
+                raise OofkitError(f"{column.location} is empty, so there is nothing to learn.")
+            if original:
+                columns.append(LabelColumn(original, name, list(task.classes), context))
+                original_labels.append(task.parse_labels(columns[-1]))
+    return Targets(
+        arrange_outputs(tasks),
+        np.column_stack(labels),
+        np.column_stack(original_labels) if original else np.empty((0, len(tasks))),
+        _describe_tasks(tasks, context),
+        [note for column in columns for note in column.notes],
+    )
+
+
+def _describe_tasks(tasks: list[LearningTask], context: TargetContext) -> dict[str, Any]:
+    """Return the settings of `tasks`, and raise if a declared one contradicts them."""
+    first = tasks[0]
+    values = dict.fromkeys(("classes", "positive_class")) | first.settings
+    for name, value in context.settings.model_dump(
+        include=set(values), exclude_defaults=True
+    ).items():
+        if name not in first.settings or (name == "task" and value != first.kind):
+            raise OofkitError(
+                f"{SETTINGS_FILENAME} sets {name} = {value!r}, but under {context.metric.name} "
+                f"{first.name} is {first.kind}. Change the metric, or delete that line."
+            )
+    has_shared_classes = all(task.classes == first.classes for task in tasks)
+    values["classes"] = (has_shared_classes and values["classes"]) or []
+    if not (has_shared_classes and context.needs_positive_class):
+        values["positive_class"] = None
+    return values
+
+
+def select_metric_variant(metric: Metric, train: SourceTable, target_name: str) -> Metric:
+    """Return the regression form of a metric such as Gini, if the target is continuous."""
+    if not metric.regression_variant:
+        return metric
+    labels = parsers.normalize_strings(train.get_column(target_name).unique())
+    location = f"{target_name} in {train.file.name}"
+    numbers = parsers.parse_numbers(labels, train.file.decimal, location)
+    is_continuous = numbers is not None and len(numbers.drop_null().unique()) > BINARY_CLASS_COUNT
+    return find_metric(metric.regression_variant) if is_continuous else metric
+
+
+def read_weights(
+    train: pd.DataFrame, targets: Sequence[LearningTask], y: Array, settings: Settings
+) -> Array | None:
+    """Return the `(rows,)` weights that the settings `weight` and `weight_values` declare."""
+    if settings.weight is None:
+        return None
+    target_names = [target.name for target in targets]
+    name = require_column(settings.weight, [*target_names, *train.columns], "weight column")
+    if name in target_names:
+        index = target_names.index(name)
+        column = pd.Series(y[:, index])
+        if classes := targets[index].classes:
+            if not settings.weight_values:
+                raise OofkitError(
+                    f"weight = {name!r} is the target, so each class needs a weight. Add "
+                    f'weight_values = {{ "{classes[-1]}" = 5 }} or similar to {SETTINGS_FILENAME}.'
+                )
+            column = column.map(dict(enumerate(classes)))
+    else:
+        column = train[name]
+    if mapping := {normalize_label(key): value for key, value in settings.weight_values.items()}:
+        codes, distinct = pd.factorize(column.astype("str"), use_na_sentinel=False)
+        keys = [normalize_label(str(value)) for value in distinct]
+        if unknown_keys := set(mapping) - set(keys):
+            raise make_unknown_name_error(
+                f"value of {name} in weight_values", min(unknown_keys), keys
+            )
+        column = pd.Series([mapping.get(key, 1.0) for key in keys]).take(codes)
+    weights = pd.to_numeric(column, errors="coerce").to_numpy(float)
+    is_invalid = ~(np.isfinite(weights) & (weights >= 0))
+    if is_invalid.any() or not weights.any():
+        raise OofkitError(
+            f"The weights in {name} must be numbers from 0 up, and not all 0; got "
+            f"{column.iloc[is_invalid.argmax()]} in row {is_invalid.argmax() + 1:,}."
+        )
+    return weights

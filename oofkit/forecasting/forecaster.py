@@ -103,6 +103,11 @@ class ForecastTask(RegressionTask):
     def key_columns(self) -> list[str]:
         return self.panel.columns
 
+    @property
+    @override
+    def fold_key(self) -> str:
+        return repr(self.panel)
+
     @override
     def adapts(self, model_class: Any) -> bool:
         return bool(model_class.is_adaptable)

@@ -83,8 +83,8 @@ def _convert_class_count(_model: object, state: dict[str, Any]) -> None:
 
 def _convert_task(task: LearningTask, state: dict[str, Any]) -> None:
     task_class = TASKS[state.pop("task_type")]
-    state["objective"] = _create_objective(len(state["classes"]) * task_class.has_class_columns)
     object.__setattr__(task, "__class__", task_class)
+    state["objective"] = _create_objective(len(task.class_columns))
 
 
 def _convert_fold_pipeline(_pipeline: FoldPipeline, state: dict[str, Any]) -> None:

@@ -13,11 +13,16 @@ import pandas as pd
 import pyarrow as pa
 
 from oofkit.arrays import Array
-from oofkit.competition import Competition, match_class_columns, open_table, validate_unique_ids
+from oofkit.competition import (
+    Competition,
+    match_class_columns,
+    match_ids,
+    open_table,
+    validate_unique_ids,
+)
 from oofkit.competition.readers import (
     TABLE_SUFFIXES,
     build_typed_frame,
-    match_ids,
     normalize_name,
     read_source_table,
     resolve_column_name,

@@ -10,6 +10,7 @@ from oofkit.tasks.learning_tasks import (
     PredictionType,
     RegressionTask,
     SubmissionFormat,
+    TargetColumn,
     arrange_outputs,
 )
 from oofkit.tasks.objectives import (
@@ -43,6 +44,7 @@ __all__ = [
     "Softmax",
     "SquaredError",
     "SubmissionFormat",
+    "TargetColumn",
     "TrainingTarget",
     "ValueObjective",
     "arrange_outputs",

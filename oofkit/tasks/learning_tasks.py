@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Literal, NamedTuple, override
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, override
 
 import numpy as np
 
@@ -39,6 +39,34 @@ class CalibrationPoints(NamedTuple):
     actual_name: str
 
 
+class TargetColumn(Protocol):
+    """A file's column of labels, which a task can read as numbers, as classes or as text."""
+
+    name: str
+    prediction_type: PredictionType
+    objective: Objective
+
+    @property
+    def strings(self) -> Any:
+        """Each cell's exact text, as an Arrow array."""
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The declared classes, or else the distinct labels in ascending order."""
+
+    def parse_values(self) -> Array:
+        """Return the `(rows,)` numbers, with NaN where a label is missing."""
+
+    def encode_classes(self, classes: Sequence[str]) -> Array:
+        """Return each row's index in `classes`, a permutation of the column's, or NaN."""
+
+    def find_positive_index(self) -> int:
+        """Return the index of the positive one of two classes, or raise if it is ambiguous."""
+
+    def validate_order(self) -> None:
+        """Raise unless the order of the classes is numeric or declared."""
+
+
 @dataclass(frozen=True)
 class LearningTask:
     """One target: its kind, its objective, and its columns in a `(rows, outputs)` prediction array.
@@ -66,8 +94,6 @@ class LearningTask:
     kind: ClassVar[str]
     portfolio: ClassVar[str] = "tabular"
     has_positive_class: ClassVar[bool] = False
-    has_class_columns: ClassVar[bool] = False
-    """Whether a file can hold the predictions as one probability per class."""
     can_forecast: ClassVar[bool] = False
 
     @staticmethod
@@ -80,6 +106,32 @@ class LearningTask:
             return task_class(name, tuple(classes), objective)
         class_task = BinaryTask if len(classes) == BINARY_CLASS_COUNT else MulticlassTask
         return class_task(name, tuple(classes), create_class_objective(len(classes)))
+
+    # Labels
+
+    @classmethod
+    def accepts(cls, column: TargetColumn) -> bool:
+        """Return whether `column` is of this kind. The first of `TASKS` that accepts reads it."""
+        raise NotImplementedError
+
+    @classmethod
+    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
+        """Return the tasks of a training column: one, unless a cell has several labels."""
+        return [cls.create(column.name, column.prediction_type, column.classes, column.objective)]
+
+    @classmethod
+    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
+        """Return what the metric scores, given that it led to this kind and this format."""
+        return submission_format if submission_format in ("label", "ranking") else "probability"
+
+    def parse_labels(self, column: TargetColumn) -> Array:
+        """Return the `(rows,)` labels of train or of the original table, with NaN if missing."""
+        return column.encode_classes(self.classes)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The settings that describe this task, which are the only ones that it accepts."""
+        return {"task": self.kind, "classes": list(self.classes)}
 
     # Outputs
 
@@ -138,6 +190,11 @@ class LearningTask:
     def configure_transformer(self, transformer: Any) -> None:
         """Give a user's transformer what it needs to know about this task."""
 
+    @property
+    def fold_key(self) -> str:
+        """What else, besides the assignment of rows, the predictions of a backtest depend on."""
+        return repr(None)
+
     def estimate_input_shape(self, row_count: int, column_count: int) -> tuple[int, int]:
         """Return the shape of a model's training matrix, for a table of the given shape."""
         return row_count, column_count
@@ -149,6 +206,12 @@ class LearningTask:
     def to_numbers(self, y: Array) -> Array:
         """Return one ordered number per label, for tests of an effect on the target."""
         return y
+
+    def compute_neighbor_errors(self, ordered_labels: Array) -> Array:
+        """Return how much adjacent labels differ in each `(orders, rows)` order. Chance gives 1."""
+        labels = np.sort(ordered_labels[0])
+        ranks = labels.searchsorted(ordered_labels) + labels.searchsorted(ordered_labels, "right")
+        return np.square(np.diff(ranks)).mean(axis=1) / (2 * ranks[0].var())
 
     def is_skewed(self, y: Array) -> bool:
         """Return whether models may gain from the logarithm of the labels."""
@@ -177,6 +240,15 @@ class LearningTask:
     def describe(self) -> str:
         """Return the kind and the classes, for the run summary."""
         return f"{self.kind}, {len(self.classes):,} classes" if self.classes else self.kind
+
+    @property
+    def class_columns(self) -> tuple[str, ...]:
+        """The labels that can each have a column of probabilities in a file."""
+        return ()
+
+    def list_submission_columns(self, *, has_probabilities: bool) -> list[str]:
+        """Return the predicted columns of a single target, for a submission without a sample."""
+        return [self.name]
 
     def list_formats(self, prediction_type: PredictionType) -> list[SubmissionFormat]:
         """Return what one submission column can hold under such a metric, the default first."""
@@ -235,6 +307,30 @@ class RegressionTask(_ValueTask):
     kind = "regression"
     can_forecast = True
 
+    @classmethod
+    @override
+    def accepts(cls, column: TargetColumn) -> bool:
+        return column.prediction_type == "value"
+
+    @classmethod
+    @override
+    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
+        return "value"
+
+    @classmethod
+    @override
+    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
+        return [cls(column.name, objective=column.objective)]
+
+    @override
+    def parse_labels(self, column: TargetColumn) -> Array:
+        return column.parse_values()
+
+    @property
+    @override
+    def settings(self) -> dict[str, Any]:
+        return {"task": self.kind}
+
     @override
     def compute_strata(self, y: Array) -> None:
         return None
@@ -254,6 +350,22 @@ class OrdinalTask(_ValueTask):
     """Ordered classes. Models predict a class index as a number, and cut points decide."""
 
     kind = "ordinal"
+
+    @classmethod
+    @override
+    def accepts(cls, column: TargetColumn) -> bool:
+        return column.prediction_type == "level"
+
+    @classmethod
+    @override
+    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
+        return "level"
+
+    @classmethod
+    @override
+    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
+        column.validate_order()
+        return super().from_column(column)
 
     @override
     def to_label_units(self, predictions: Array) -> Array:
@@ -279,7 +391,17 @@ class OrdinalTask(_ValueTask):
 class _ClassTask(LearningTask):
     """A target that models predict as probabilities."""
 
-    has_class_columns = True
+    @property
+    @override
+    def class_columns(self) -> tuple[str, ...]:
+        return self.classes
+
+    @override
+    def compute_neighbor_errors(self, ordered_labels: Array) -> Array:
+        counts = np.unique_counts(ordered_labels[0]).counts
+        # Even a perfect order changes once between each two classes.
+        change_counts = np.count_nonzero(np.diff(ordered_labels), axis=1) - (len(counts) - 1)
+        return change_counts / (counts.sum() - counts @ counts / counts.sum())
 
     @override
     def cast_labels(self, y: Array) -> Array:
@@ -336,6 +458,22 @@ class BinaryTask(_ClassTask):
     kind = "binary"
     has_positive_class = True
 
+    @classmethod
+    @override
+    def accepts(cls, column: TargetColumn) -> bool:
+        return len(column.classes) == BINARY_CLASS_COUNT
+
+    @classmethod
+    @override
+    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
+        classes = column.classes if column.find_positive_index() else column.classes[::-1]
+        return [cls.create(column.name, column.prediction_type, classes, column.objective)]
+
+    @property
+    @override
+    def settings(self) -> dict[str, Any]:
+        return super().settings | {"positive_class": self.classes[1]}
+
     @override
     def check_scale(self, oof: Array, test: Array, y: Array) -> str:
         # Normalized ranks are uniform, and average 0.5 at any positive rate.
@@ -367,6 +505,15 @@ class MulticlassTask(_ClassTask):
     """More than two classes, with one output each."""
 
     kind = "multiclass"
+
+    @classmethod
+    @override
+    def accepts(cls, column: TargetColumn) -> bool:
+        return len(column.classes) > BINARY_CLASS_COUNT
+
+    @override
+    def list_submission_columns(self, *, has_probabilities: bool) -> list[str]:
+        return list(self.classes) if has_probabilities else [self.name]
 
     @property
     @override

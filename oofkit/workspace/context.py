@@ -7,7 +7,7 @@ import logging
 import sys
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
 from oofkit import competition as competitions
 from oofkit import forecasting, kaggle, models, search
@@ -16,7 +16,7 @@ from oofkit.arrays import squeeze_outputs
 from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
 from oofkit.hashing import compute_digest, digest_file
-from oofkit.metrics import METRICS, Metric, custom_metric, find_metric
+from oofkit.metrics import METRICS, Metric
 from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
 from oofkit.store.stored_context import (
     RecipeDigests,
@@ -154,16 +154,14 @@ class ContextCache:
     def read_competition(self) -> competitions.Competition:
         """Return the competition without running any code from the workspace.
 
-        If recipe.py defines the metric, the result has a placeholder that cannot score.
+        If recipe.py defines the metric, the result cannot score.
         """
         if self._context and self._data_signature == compute_data_signature(self._paths):
             return self._context.competition
         if self._metric or not RecipeDigests.compute(self._paths).metric:
             return self._load_competition(self._metric, is_read_only=True)
-        settings = competitions.read_settings(self._paths, include_inferred=True)
-        return competitions.CompetitionLoader(self._paths, forecasting.Backtests()).load(
-            _make_placeholder_metric(settings)
-        )
+        loader = competitions.CompetitionLoader(self._paths, forecasting.Backtests())
+        return loader.load_without_metric()
 
     def _load_competition(
         self, metric: Metric | None, *, is_read_only: bool
@@ -296,18 +294,3 @@ def _compute_code_digest(paths: WorkspacePaths) -> str:
     return compute_digest(
         [(path.name, digest_file(path)) for path in files], has_user_recipe(paths)
     )
-
-
-def _make_placeholder_metric(settings: competitions.Settings) -> Metric:
-    """Return a metric under which the targets parse as they did when `settings` were inferred."""
-    if settings.task in ("regression", None):
-        return custom_metric(_refuse_scoring, greater_is_better=True, needs="value")
-    if settings.task == "ordinal":
-        return custom_metric(_refuse_scoring, greater_is_better=True, needs="level")
-    if settings.format == "ranking":
-        return find_metric("map@3")
-    return find_metric("accuracy" if settings.format == "label" else "logloss")
-
-
-def _refuse_scoring(*_: object) -> NoReturn:
-    raise OofkitError("The metric is defined in recipe.py, which this command does not run.")

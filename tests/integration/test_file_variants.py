@@ -15,7 +15,7 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from oofkit import OofkitError, Workspace
-from oofkit.competition.readers import limits
+from oofkit.competition.readers import archives
 
 
 def make_dated_tables():
@@ -153,7 +153,7 @@ def test_download_with_unlabeled_rows_and_train_only_column_excludes_them(clean_
 
 @pytest.mark.parametrize("limit", ["MAX_ROWS", "MAX_COLUMNS", "MAX_FILE_BYTES"])
 def test_load_above_a_limit_fails(clean_directory, monkeypatch, limit):
-    monkeypatch.setattr(limits, limit, 4)
+    monkeypatch.setattr(archives, limit, 4)
     with pytest.raises(OofkitError, match="the limit is 4"):
         load_competition(clean_directory)
 

@@ -91,7 +91,7 @@ def test_original_that_holds_two_tables_names_them():
 
 def test_download_with_oversized_table_is_refused_before_any_copy(cli, monkeypatch):
     source = write_tables(Path("files"), *make_tables())
-    monkeypatch.setattr("oofkit.competition.readers.limits.MAX_FILE_BYTES", 5000)
+    monkeypatch.setattr("oofkit.competition.readers.archives.MAX_FILE_BYTES", 5000)
     cli("download", source, "--dir", "ws", "--metric", "auc", expected_error="the limit is 5,000")
     assert not Path("ws").exists()
 

@@ -1,4 +1,4 @@
-"""Extract the tables from archives and compressed files, including nested ones."""
+"""The supported files and their size limits, and the tables in archives, also nested ones."""
 
 import bz2
 import gzip
@@ -15,14 +15,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
 
-from oofkit.competition.readers.limits import MAX_FILE_BYTES, TABLE_SUFFIXES
 from oofkit.errors import OofkitError, format_list
 from oofkit.hashing import digest_file
 
 logger = logging.getLogger("oofkit")
 
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *PARQUET_SUFFIXES, ".xlsx")
 ARCHIVE_SUFFIXES = (".zip", ".7z", ".tar", ".tgz")
-MAX_NESTING_DEPTH = 4
+# Tables must fit in memory. These refuse a corrupt file or a decompression bomb before it is full.
+MAX_ROWS = 100_000_000
+MAX_COLUMNS = 20_000
+MAX_FILE_BYTES = 32 * 2**30
+MAX_NESTING_DEPTH = 4  # An archive can contain itself.
 MAX_TABLES_PER_DIRECTORY = 100
 BLOCK_BYTES = 1 << 20
 
@@ -53,6 +58,21 @@ class ExtractedTable:
     temporary_path: Path
     member_path: PurePosixPath
     digest: str
+
+
+def validate_size(
+    filename: str, *, byte_count: int = 0, row_count: int = 0, column_count: int = 0
+) -> None:
+    """Raise an error if a count exceeds its limit."""
+    for count, limit, unit in (
+        (byte_count, MAX_FILE_BYTES, "bytes"),
+        (row_count, MAX_ROWS, "rows"),
+        (column_count, MAX_COLUMNS, "columns"),
+    ):
+        if count > limit:
+            raise OofkitError(
+                f"{filename} has about {count:,} {unit}; the limit is {limit:,}. Use a subset."
+            )
 
 
 def is_supported(path: PurePath) -> bool:

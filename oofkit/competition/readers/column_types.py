@@ -18,7 +18,7 @@ from oofkit.competition.readers.parsers import choose_unit_factors, get_factors,
 from oofkit.competition.readers.table_file import TableFile
 from oofkit.errors import format_list
 
-SAMPLE_SIZE = 200
+SAMPLE_SIZE = 200  # Bounds the cost of ruling out a type.
 
 # One mistyped cell must not decide what every `1,234` in a column means.
 MIN_DECIMAL_EVIDENCE_FRACTION = 0.05
@@ -30,15 +30,16 @@ MAX_LISTED_CHARACTERS = 30
 type Conversion = tuple[pa.ChunkedArray, list[str]]
 """A converted column, and notes on the cells that were treated as missing."""
 
+# The sample has distinct values, among which errors are more frequent than among cells.
 MIN_SAMPLE_MATCH_FRACTION = 0.4
 # With few distinct values, a rare string is as likely to be a category as an error.
 MAX_CATEGORY_LEVELS = 24
-MAX_STRAY_CELLS = 2
+MAX_STRAY_CELLS = 2  # A spelling that occurs three times is deliberate.
 MAX_INVALID_FRACTION_FEW_LEVELS = 0.01
-MAX_INVALID_FRACTION = 0.2
-MAX_STRAY_CODES = 5
-MIN_COMPACT_DATE = 190_001
-MIN_COMPACT_DATE_LEVELS = 6
+MAX_INVALID_FRACTION = 0.2  # Beyond this, the type would discard more than a few errors.
+MAX_STRAY_CODES = 5  # More codes such as `V57` make the numbers beside them codes too.
+MIN_COMPACT_DATE = 190_001  # January 1900, as YYYYMM.
+MIN_COMPACT_DATE_LEVELS = 6  # A few integers, or most of many, can be valid dates by chance.
 MAX_INVALID_FRACTION_COMPACT_DATES = 0.05
 
 _NUMBER_START_PATTERN = rf"^{parsers.CURRENCY_PATTERN}?[^a-z0-9]*(\d|inf(inity)?$)"

@@ -20,7 +20,7 @@ YEARS_PER_CENTURY = 100
 # Constants and not the current year, so that a file always gives the same table.
 MAX_ABBREVIATED_YEAR = 2030
 MAX_MIDDLE_YEAR = 2035
-MAX_SERIAL_NUMBER = 80_000
+MAX_SERIAL_NUMBER = 80_000  # A spreadsheet's day number in the year 2119.
 PLACEHOLDER_PATTERN = (
     r"^(0+|9{8})(\.0)?$|^(0000|0001|9999)[/.-]?\d\d[/.-]?\d\d|^0?0[/.-]0?0[/.-]00"
     r"|^\d\d?[/.-]\d\d?[/.-](9999|0001)"

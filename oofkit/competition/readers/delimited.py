@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from oofkit.competition.readers.limits import validate_size
+from oofkit.competition.readers.archives import validate_size
 from oofkit.competition.readers.parsers import (
     CSV_NULL_VALUES,
     MISSING_VALUE_MARKERS,
@@ -28,19 +28,20 @@ from oofkit.errors import OofkitError, format_list
 type Content = bytes | mmap.mmap
 type Row = list[str]
 
-TAIL_BYTES = 1 << 20
+TAIL_BYTES = 1 << 20  # The layout is read from the ends of a file, whatever its size.
 _SUMMARY_PATTERN = re.compile(r"((grand |sub)?totals?|sum|average|mean):?", re.IGNORECASE)
 
 HEAD_BYTES = 1 << 20
 # Holds the header and one row of a table with far more columns than the limit.
 MAX_HEAD_BYTES = 1 << 26
 HEAD_ROWS = 120
-MAX_FOOTER_ROWS = 4
+MAX_FOOTER_ROWS = 4  # Totals and a source line. A longer run of irregular rows is data.
+# Words in a column mark a row as no data only if the column clearly holds numbers.
 MIN_NUMERIC_CELLS = 4
 MIN_NUMERIC_FRACTION = 0.95
-MIN_HEADER_FILL_FRACTION = 0.75
-MAX_NARROW_COLUMNS = 3
-MIN_SPACE_DELIMITED_COLUMNS = 3
+MIN_HEADER_FILL_FRACTION = 0.75  # A title fills a few cells, and a header nearly all.
+MAX_NARROW_COLUMNS = 3  # A title with commas can be as wide as such a table.
+MIN_SPACE_DELIMITED_COLUMNS = 3  # One column of names, such as `Ann Lee`, also splits in two.
 MAX_QUOTED_CHARACTERS = 60
 NUMBER_PATTERN = re.compile(r"[+-]?\d[\d., ]*(e[+-]?\d+)?", re.IGNORECASE)
 # Measurements show their decimal separator in many rows. Short lists such as `1,2` rarely do.
@@ -56,7 +57,8 @@ _FRACTION_PATTERN_BY_DECIMAL = {
 }
 
 MIN_OVERFLOWING_INTEGER = 2**63
-INEXACT_SAMPLE_ROWS = 10_000
+INEXACT_SAMPLE_ROWS = 10_000  # Identifiers that overflow do so in most rows.
+# Arrow's default. A wide table needs larger blocks, since each has a cost per column.
 MIN_BLOCK_BYTES = 1 << 20
 BLOCK_BYTES_PER_COLUMN = 1 << 12
 # Arrow takes the block size as a 32-bit integer.

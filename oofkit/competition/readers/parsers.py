@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,6 +74,18 @@ def mask_missing_markers(values: pa.Array) -> pa.Array:
     lowercase = pc.utf8_lower(values)
     is_marker = pc.is_in(lowercase, pa.array(MISSING_VALUE_MARKERS, values.type))
     return pc.if_else(is_marker, None, lowercase)
+
+
+def is_blank(column: pa.ChunkedArray, markers: Collection[str] = MISSING_VALUE_MARKERS) -> bool:
+    """Return whether every cell is null or one of the lower-case `markers`."""
+    if column.null_count == len(column) or column.type not in (pa.string(), pa.large_string()):
+        return bool(column.null_count == len(column))
+    # The first cell settles most columns.
+    return all(
+        value.strip().lower() in markers
+        for cells in (column.drop_null()[:1], column)
+        for value in pc.unique(cells).drop_null().to_pylist()
+    )
 
 
 def match_pattern(values: pa.Array, pattern: str) -> np.ndarray:

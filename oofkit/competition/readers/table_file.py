@@ -7,18 +7,24 @@ import mmap
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, override
+from typing import Any, Self, override
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oofkit.competition.readers.archives import COMPRESSED_SUFFIXES, read_compressed_table
+from oofkit.competition.readers.archives import (
+    COMPRESSED_SUFFIXES,
+    PARQUET_SUFFIXES,
+    read_compressed_table,
+    validate_size,
+)
 from oofkit.competition.readers.delimited import (
     HEAD_BYTES,
     Content,
@@ -27,12 +33,7 @@ from oofkit.competition.readers.delimited import (
     contains_hexadecimals,
     detect_layout,
 )
-from oofkit.competition.readers.limits import PARQUET_SUFFIXES, validate_size
-from oofkit.errors import OofkitError, format_list
-
-if TYPE_CHECKING:
-    import pandas as pd
-
+from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 
 # A larger float is a measurement, such as 6.02e23: no integer type could hold it.
 MAX_INTEGER_CELL = 2**64
@@ -188,9 +189,13 @@ class TableFile:
         None unless the file is delimited text.
     mixed_missing_columns : set of str
         The columns in which `read` found several spellings of null.
+    nested_columns : set of str
+        The columns of lists or structs, which have no usable values.
     notes : list of str
         Descriptions of what was skipped or repaired.
     """
+
+    nested_columns: Collection[str] = ()
 
     def __init__(self, path: Path, decimal: str | None = None, encoding: str | None = None) -> None:
         self.path = path
@@ -210,7 +215,9 @@ class TableFile:
             if suffix in COMPRESSED_SUFFIXES:
                 self._converted_content, suffix = read_compressed_table(path)
             if suffix in PARQUET_SUFFIXES:
-                header = self._read_typed_table(has_rows=False).column_names
+                schema = self._read_typed_table(has_rows=False).schema
+                header = schema.names
+                self.nested_columns = {f.name for f in schema if pa.types.is_nested(f.type)}
             else:
                 self._layout = self._detect_layout(is_workbook=suffix == ".xlsx")
                 self.delimiter = None if suffix == ".xlsx" else self._layout.delimiter
@@ -405,3 +412,60 @@ class FrameTable(TableFile):
             except pa.ArrowException, OverflowError:  # An object column mixes types.
                 arrays.append(pa.array(series.astype("str")))
         return pa.table(arrays, self._header)
+
+
+def normalize_name(name: str) -> str:
+    """Return `name` without case, spaces, underscores and hyphens."""
+    return re.sub(r"[\s_-]+", "", name.casefold())
+
+
+def split_words(name: str) -> list[str]:
+    """Return the lower-case words, numbers and comparison signs of a name or a label."""
+    separated = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\W\d])(?=\d)", " ", name)
+    return re.findall(r"[<>]=?|-?\d+(?:\.\d+)?|[^\W\d_]+", separated.casefold())
+
+
+def resolve_column_name(name: str, columns: Collection[str]) -> str | None:
+    """Return the one of `columns` that equals `name`, exactly or normalized, or else None."""
+    if name in columns:
+        return name
+    normalized_name = normalize_name(name)
+    matches = [column for column in columns if normalize_name(column) == normalized_name]
+    return matches[0] if len(matches) == 1 else None
+
+
+def require_column(name: str, columns: Collection[str], description: str) -> str:
+    """Return the one of `columns` that `name` refers to, or raise an error that lists them."""
+    if resolved_name := resolve_column_name(name, columns):
+        return resolved_name
+    raise make_unknown_name_error(description, name, columns)
+
+
+@dataclass(frozen=True)
+class SourceTable:
+    """A file's rows. `column_names` maps each shared name to the file's spelling, or to None."""
+
+    file: TableFile
+    table: pa.Table
+    column_names: Mapping[str, str | None]
+
+    def get_column(self, name: str) -> pa.ChunkedArray:
+        """Return the column with the shared `name`, or nulls if the file lacks it."""
+        file_column = self.column_names[name]
+        if file_column is None:
+            return pa.chunked_array([pa.nulls(len(self.table))])
+        return self.table[file_column]
+
+
+def read_source_table(
+    file: TableFile, columns: Sequence[str], string_columns: Collection[str] = ()
+) -> SourceTable:
+    """Read `file` and resolve `columns` in it. `string_columns` keep their exact text."""
+    names = resolve_column_names([*columns, *string_columns], file)
+    return SourceTable(file, file.read([names[name] or name for name in string_columns]), names)
+
+
+def resolve_column_names(names: Sequence[str], file: TableFile) -> dict[str, str | None]:
+    """Return the file's spelling of each of `names`, or None if it lacks that column."""
+    file_columns = set(file.columns)
+    return {name: resolve_column_name(name, file_columns) for name in names}

@@ -22,7 +22,7 @@ from oofkit.competition.readers.column_types import (
     is_date,
     is_numeric,
 )
-from oofkit.competition.readers.source_table import SourceTable
+from oofkit.competition.readers.table_file import SourceTable
 from oofkit.errors import format_list
 
 MAX_EXACT_FLOAT_INTEGER = 2**53
