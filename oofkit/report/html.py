@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jinja2
+import pandas as pd
 
 from oofkit.competition import Competition
-from oofkit.errors import OofkitError
+from oofkit.errors import OofkitError, format_list
+from oofkit.features import Features
 from oofkit.file_io import write_bytes
 from oofkit.formatting import format_number
-from oofkit.report import diagnostics, plots
-from oofkit.report.error_analysis import make_error_sections
+from oofkit.report import analysis, plots
 from oofkit.report.forecasts import make_forecast_sections
 from oofkit.report.plots import Section
 from oofkit.store import PredictionRecord, PredictionStore, RecordKind
-from oofkit.submissions import History, describe_score
+from oofkit.submissions import SubmissionHistory, describe_score
 from oofkit.training import EnsembleBuilder
 
 logger = logging.getLogger("oofkit")
@@ -29,6 +30,7 @@ REPORT_SIGNATURE = " · oofkit</title>".encode()
 def write_report(
     competition: Competition,
     store: PredictionStore,
+    features: Features,
     records: Sequence[PredictionRecord],
     notes: Mapping[str, str],
     selected_name: str,
@@ -41,6 +43,8 @@ def write_report(
         The data that the records were scored on.
     store : PredictionStore
         Holds the records' arrays.
+    features : Features
+        The recipe's. The columns of its functions are analyzed with the raw ones.
     records : sequence of PredictionRecord
         The leaderboard, best first.
     notes : mapping of str to str
@@ -64,15 +68,25 @@ def write_report(
     ensembles = [record for record in eligible if record.members]
     main_ensemble = scored if scored and scored.members else next(iter(ensembles), None)
     analyzed = scored or eligible[0]
+    table = analysis.build_feature_table(competition, features)
+    tree_models = analysis.select_importance_records(eligible)
+    importance = analysis.compute_mean_importance(tree_models)
+    column_names = sorted(
+        table.columns.drop(competition.id_feature_name, errors="ignore"),
+        key=lambda name: -importance.get(name, 0),
+    )
     with plots.use_style():
-        error_sections = list(_make_prediction_sections(competition, store, eligible, analyzed))
+        error_sections = list(
+            _make_prediction_sections(competition, store, analyzed, table[column_names])
+        )
         comparison_sections = [
             *_make_score_sections(eligible, scored),
             *_make_weight_sections(main_ensemble),
             *_make_climb_sections(competition, store, records),
-            _make_public_score_section(History.read(store.paths)),
-            *_make_member_sections(competition, store, eligible, main_ensemble),
-            _make_drift_section(competition),
+            _make_public_score_section(SubmissionHistory.read(store.paths)),
+            *_make_correlation_sections(competition, store, eligible, main_ensemble),
+            *_make_importance_sections(tree_models, importance),
+            _make_drift_section(competition, table),
         ]
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("oofkit", "report"),
@@ -105,21 +119,13 @@ def _choose_path(default_path: Path) -> Path:
 
 
 def _make_prediction_sections(
-    competition: Competition,
-    store: PredictionStore,
-    records: Sequence[PredictionRecord],
-    record: PredictionRecord,
+    competition: Competition, store: PredictionStore, record: PredictionRecord, table: pd.DataFrame
 ) -> Iterator[Section]:
     if not store.verify(record):
         return
     predictions = store.load(record, is_verified=True)
     yield from make_forecast_sections(competition, predictions)
-    importance = diagnostics.compute_mean_importance(records)
-    column_names = sorted(
-        competition.train.columns.drop(competition.id_feature_name, errors="ignore"),
-        key=lambda name: -importance.get(name, 0),
-    )
-    yield from make_error_sections(competition, predictions.oof, column_names)
+    yield from analysis.make_error_sections(competition, predictions.oof, table)
 
 
 def _make_score_sections(
@@ -171,7 +177,7 @@ def _make_climb_sections(
         yield Section("Hill-climbing path", caption, plots.plot_climb_path(climb_path))
 
 
-def _make_member_sections(
+def _make_correlation_sections(
     competition: Competition,
     store: PredictionStore,
     records: Sequence[PredictionRecord],
@@ -184,32 +190,38 @@ def _make_member_sections(
     )
     members = [record for record in members[:MAX_PLOTTED_RECORDS] if store.verify(record)]
     if len(members) > 1:
-        matrix = diagnostics.compute_error_correlation(members, store, competition.evaluator)
+        matrix = analysis.compute_error_correlation(members, store, competition.evaluator)
         yield Section(
             "Correlation of errors",
             "An accurate prediction set with low correlations adds the most to an ensemble.",
             plots.plot_correlation([record.name for record in members], matrix),
         )
-    if importance := diagnostics.compute_mean_importance(members):
+
+
+def _make_importance_sections(
+    records: Sequence[PredictionRecord], importance: Mapping[str, float]
+) -> Iterator[Section]:
+    if importance:
+        names = format_list(record.name for record in records)
         yield Section(
             "Feature importance",
-            "The mean over the tree models above.",
+            f"The mean over the best tree models: {names}.",
             plots.plot_bars(importance, "fraction of gain"),
         )
 
 
-def _make_drift_section(competition: Competition) -> Section:
+def _make_drift_section(competition: Competition, table: pd.DataFrame) -> Section:
     title = "Drift from train to test"
     if (row_count := len(competition.test_ids)) < MIN_DRIFT_TEST_ROWS:
         return Section(title, f"The test file has too few rows to measure it ({row_count}).")
     return Section(
         title,
         "On a small table, a few percent is sampling noise.",
-        plots.plot_bars(diagnostics.compute_drift(competition), "total variation distance"),
+        plots.plot_bars(analysis.compute_drift(competition, table), "total variation distance"),
     )
 
 
-def _make_public_score_section(history: History) -> Section:
+def _make_public_score_section(history: SubmissionHistory) -> Section:
     title = "Cross-validated against public scores"
     scored = [item for item in history if None not in (item.cv_score, item.public)]
     if not scored:

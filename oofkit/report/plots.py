@@ -2,6 +2,7 @@
 
 import base64
 import io
+import textwrap
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -29,6 +30,7 @@ ROW_HEIGHT_INCHES = 0.21
 MIN_ROWS = 4
 DEFAULT_ROWS = 11
 MAX_LABEL_LENGTH = 34
+MAX_WRAPPED_LABEL_LENGTH = 100  # The longest name of a record.
 LABEL_SUFFIX_LENGTH = 10
 MAX_HORIZONTAL_LABEL_CHARACTERS = 50
 MAX_LEGEND_FOLDS = 10
@@ -64,8 +66,12 @@ def create_axes(row_count: int = DEFAULT_ROWS) -> Axes:
 
 def create_row_axes(row_labels: Sequence[str]) -> Axes:
     """Return axes with one labeled row per item, from top to bottom."""
-    axes = create_axes(len(row_labels))
-    axes.set_yticks(range(len(row_labels)), map(truncate_label, row_labels))
+    labels = [
+        textwrap.wrap(truncate_label(label, MAX_WRAPPED_LABEL_LENGTH), MAX_LABEL_LENGTH)
+        for label in row_labels
+    ]
+    axes = create_axes(len(labels) * max(map(len, labels), default=1))
+    axes.set_yticks(range(len(labels)), map("\n".join, labels))
     axes.set_ylim(len(row_labels) - 0.5, -0.5)
     axes.locator_params(axis="x", nbins=5)
     return axes
@@ -78,12 +84,12 @@ def to_data_url(axes: Any) -> str:
     return "data:image/svg+xml;base64," + base64.b64encode(buffer.getvalue()).decode()
 
 
-def truncate_label(label: str) -> str:
+def truncate_label(label: str, max_length: int = MAX_LABEL_LENGTH) -> str:
     """Return `label` on one line, with its middle elided if it is long."""
     label = sanitize_text(label).replace("\n", " ")
-    if len(label) <= MAX_LABEL_LENGTH:
+    if len(label) <= max_length:
         return label
-    return f"{label[: MAX_LABEL_LENGTH - LABEL_SUFFIX_LENGTH - 1]}…{label[-LABEL_SUFFIX_LENGTH:]}"
+    return f"{label[: max_length - LABEL_SUFFIX_LENGTH - 1]}…{label[-LABEL_SUFFIX_LENGTH:]}"
 
 
 def plot_scores(records: Sequence[PredictionRecord]) -> str:

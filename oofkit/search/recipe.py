@@ -24,7 +24,8 @@ from oofkit.store import disable_bytecode_cache, get_module_path, track_file_rea
 logger = logging.getLogger("oofkit")
 
 # A feature function may import a sibling module at any time, so the directory stays in sys.path.
-_recipe_directories: set[Path] = set()
+# Each has the top-level names that it ever held, since a module outlives its deleted file.
+_recipe_directories: dict[Path, set[str]] = {}
 
 
 @dataclass(frozen=True)
@@ -89,11 +90,11 @@ def _import_built_in_recipe(name: str) -> types.ModuleType:
 
 def _run_recipe_file(paths: WorkspacePaths) -> tuple[dict[str, Any], dict[str, str]]:
     """Execute recipe.py and its sibling modules afresh. Return its namespace and input files."""
+    _recipe_directories.setdefault(paths.root, set())
     for name in list(_iterate_sibling_modules()):
         del sys.modules[name]
     other_entries = [entry for entry in sys.path if Path(entry) not in _recipe_directories]
     sys.path[:] = [str(paths.root), *other_entries]
-    _recipe_directories.add(paths.root)
     importlib.invalidate_caches()
     module = sys.modules["recipe"] = types.ModuleType("recipe")
     module.__file__ = str(paths.recipe_file)
@@ -105,8 +106,8 @@ def _run_recipe_file(paths: WorkspacePaths) -> tuple[dict[str, Any], dict[str, s
 
 
 def _iterate_sibling_modules() -> Iterator[str]:
-    for directory in _recipe_directories:
-        local_names = {module.name for module in pkgutil.iter_modules([str(directory)])}
+    for directory, local_names in _recipe_directories.items():
+        local_names |= {module.name for module in pkgutil.iter_modules([str(directory)])}
         # A package needs no __init__.py, and then has no `__file__` either.
         local_names |= {path.name for path in directory.glob("*/")}
         for name, module in list(sys.modules.items()):

@@ -11,7 +11,7 @@ from .fingerprint import get_class_versions as get_class_versions
 from .fingerprint import get_library_version as get_library_version
 from .fingerprint import get_module_path as get_module_path
 from .importer import ImportResult as ImportResult
-from .importer import Regression as Regression
+from .importer import LabelRegression as LabelRegression
 from .importer import import_predictions as import_predictions
 from .importer import rescore_external_predictions as rescore_external_predictions
 from .records import TEST_ONLY_METHOD as TEST_ONLY_METHOD

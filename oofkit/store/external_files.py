@@ -43,7 +43,7 @@ _LISTED_SUFFIXES = {*TABLE_SUFFIXES, ".npy", ".pkl", ".joblib", ".npz"} - {".txt
 
 type _Tokens = tuple[str, ...]
 
-PROBABILITY_SUM_TOLERANCE = 1e-3
+PROBABILITY_SUM_TOLERANCE = 1e-3  # Allows for probabilities saved with three decimals.
 
 
 @dataclass(frozen=True)

@@ -25,13 +25,18 @@ from oofkit.store.external_files import PredictionFilePair, find_file_pairs, rea
 from oofkit.store.records import CacheKey, PredictionRecord, Predictions, RecordKind
 from oofkit.store.store import CorruptRecordError, PredictionStore
 
-MAX_SAMPLE_ROWS = 5000
-MAX_CHECKED_ROWS = 200_000
-VARIANCE_EPSILON = 1e-300
-MIN_Z_SCORE = 3
+MAX_SAMPLE_ROWS = 5000  # The sampling noise of a drift is then 0.03, far below its limit.
+MAX_CHECKED_ROWS = 200_000  # The standard error of a correlation is then about 0.002.
+VARIANCE_EPSILON = 1e-300  # Gives constant predictions a correlation of 0, and changes no other.
+MIN_Z_SCORE = 3  # Shuffled rows pass once in 740 sets, and a team adds hundreds.
+# In standard deviations. It covers a copy that was saved as float32, or with four decimals.
 DUPLICATE_TOLERANCE = 1e-3
+# Comparing this many values first keeps hundreds of sets from being compared in full, pair by pair.
 DUPLICATE_PREFIX_LENGTH = 32
+MAX_PREFIX_DEVIATIONS = 10  # No rounding error lies this far beyond its standard deviation.
+# Valid test predictions differ too, since a mean over the folds is narrower than one fold's output.
 MAX_EXCESS_DRIFT = 0.2
+DRIFT_CRITICAL_VALUE = 1.5  # That of the Kolmogorov-Smirnov test at a level of 2%.
 # A valid model gains up to 30% over the others. A model that has memorized labels also understates
 # them, so less gain is plausible as the slope grows.
 LEAKAGE_COEFFICIENTS = (1.05, 1.2)
@@ -40,8 +45,8 @@ LEAKAGE_ERROR_RATIOS = (0.7, 0.92)
 BASELINE_ERROR_FACTOR = 0.95
 
 NAME_CONFLICT_SUFFIX = "-outside"
-MIN_THREADED_ROWS = 50_000
-MAX_THREADS = 8
+MIN_THREADED_ROWS = 50_000  # With fewer, the time goes to Python code, which threads cannot share.
+MAX_THREADS = 8  # Bounds the memory, since two prediction sets wait for each thread.
 
 type _NamedSet = tuple[str, Predictions | None, str]
 """A name, the arrays or None if the files were refused, and a note."""
@@ -50,7 +55,7 @@ type _StagedSet = tuple[ImportResult, SetSummary | None]
 
 
 @dataclass(frozen=True)
-class Regression:
+class LabelRegression:
     """The least-squares line of the labels on predictions, averaged over targets.
 
     Attributes
@@ -94,7 +99,7 @@ class SetSummary:
     """What the checks compare between prediction sets: OOF samples, fit and test drift."""
 
     sketch: Array
-    regression: Regression
+    regression: LabelRegression
     drift: float
 
     @classmethod
@@ -104,7 +109,7 @@ class SetSummary:
         """Summarize a prediction set. `is_rescaled` means that only its order is its own."""
         sample = predictions.oof[subsample_mask(predictions.covered, MAX_SAMPLE_ROWS)]
         drift = _compute_drift(sample, predictions.test)
-        regression = Regression.fit(_pair_with_labels(predictions, evaluator))
+        regression = LabelRegression.fit(_pair_with_labels(predictions, evaluator))
         if is_rescaled:
             # Rescaling spreads out memorized labels, which only a monotone fit still reveals.
             pairs = _pair_with_labels(predictions, evaluator)
@@ -159,7 +164,9 @@ def check_duplicate(summary: SetSummary, others: Mapping[str, SetSummary]) -> st
     tolerance = DUPLICATE_TOLERANCE * summary.sketch.std()
     prefix = summary.sketch[:DUPLICATE_PREFIX_LENGTH]
     prefixes = np.reshape([o.sketch[: len(prefix)] for o in others.values()], (-1, len(prefix)))
-    for name in compress(others, np.abs(prefixes - prefix).max(axis=1) <= 10 * tolerance):
+    for name in compress(
+        others, np.abs(prefixes - prefix).max(axis=1) <= MAX_PREFIX_DEVIATIONS * tolerance
+    ):
         if (summary.sketch - others[name].sketch).std() <= tolerance:
             return f"a duplicate of {name}"
     return ""
@@ -174,7 +181,7 @@ def check_drift(summary: SetSummary, others: Iterable[SetSummary]) -> str:
 
 
 def check_leakage(
-    regressions: Mapping[str, Regression],
+    regressions: Mapping[str, LabelRegression],
     accepted_errors: list[float],
     estimate_baseline_error: Callable[[], float],
 ) -> dict[str, str]:
@@ -234,7 +241,8 @@ def _compute_drift(oof_sample: Array, test_values: Array) -> float:
             first_cdf = first.searchsorted(points - tolerance) / len(first)
             second_cdf = second.searchsorted(points + tolerance, "right") / len(second)
             distances.append((first_cdf - second_cdf).max())
-    return float(max(distances)) - 1.5 * math.sqrt(1 / len(oof_sample) + 1 / len(test_sample))
+    noise = DRIFT_CRITICAL_VALUE * math.sqrt(1 / len(oof_sample) + 1 / len(test_sample))
+    return float(max(distances)) - noise
 
 
 @dataclass(frozen=True, repr=False)

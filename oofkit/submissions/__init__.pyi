@@ -2,9 +2,9 @@ from .csv_writer import build_submission_table as build_submission_table
 from .csv_writer import serialize_submission as serialize_submission
 from .csv_writer import to_submission_frame as to_submission_frame
 from .csv_writer import validate_submission as validate_submission
-from .history import History as History
 from .history import Standing as Standing
 from .history import Submission as Submission
+from .history import SubmissionHistory as SubmissionHistory
 from .history import SubmissionStatus as SubmissionStatus
 from .history import suggest_finals as suggest_finals
 from .notebook.bundle import collect_records as collect_records
@@ -12,6 +12,7 @@ from .notebook.bundle import list_input_files as list_input_files
 from .notebook.bundle import list_package_files as list_package_files
 from .notebook.submit import submit_notebook as submit_notebook
 from .selection import Selection as Selection
+from .selection import SelectionState as SelectionState
 from .selection import describe_score as describe_score
 from .selection import select_record as select_record
 from .submission_file import Provenance as Provenance

@@ -16,11 +16,10 @@ from oofkit.file_io import read_json, write_json
 from oofkit.formatting import Table, format_number
 from oofkit.paths import WorkspacePaths
 
-MAX_OVERLAP = 0.999
-
 logger = logging.getLogger("oofkit")
 
-MAX_LISTED_MEMBERS = 3
+MAX_OVERLAP = 0.999  # An overlap of 1, apart from rounding, means the same members and weights.
+MAX_LISTED_MEMBERS = 3  # As many names as one cell of the table holds.
 MINUTE_PRECISION_LENGTH = len("2000-01-01 00:00")
 FINAL_REASONS = ("best cross-validated score", "built differently")
 # Tokens name files, so a stored one must match this before it is used.
@@ -166,7 +165,7 @@ class Submission:
         return {name: value for name, value in vars(self).items() if name != "standing"}
 
 
-class History(list[Submission], Table):
+class SubmissionHistory(list[Submission], Table):
     """Submissions, newest first.
 
     Attributes

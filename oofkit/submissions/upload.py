@@ -19,15 +19,15 @@ from oofkit.kaggle import KaggleClient, RemoteSubmission, UnconfirmedRequestErro
 from oofkit.kaggle.retry import RequestError
 from oofkit.paths import WorkspacePaths
 from oofkit.submissions.csv_writer import validate_submission
-from oofkit.submissions.history import History, Standing, Submission, SubmissionStatus
+from oofkit.submissions.history import Standing, Submission, SubmissionHistory, SubmissionStatus
 from oofkit.submissions.submission_file import Provenance, SubmissionFile
 
 logger = logging.getLogger("oofkit")
 
 # Kaggle's list lags behind new submissions, so absence from it proves nothing for this long.
 MAX_LIST_LAG = timedelta(seconds=120)
-CONFIRMATION_TIMEOUT_SECONDS = 3
-TOKEN_BYTES = 4
+CONFIRMATION_TIMEOUT_SECONDS = 3  # The user waits for this, and the next command checks again.
+TOKEN_BYTES = 4  # A thousand submissions then have a collision about once in 10,000 workspaces.
 DATE_FORMAT = "%Y-%m-%d %H:%M:%S"
 _LIMIT_MESSAGES = {
     "daily": "The daily submission limit is reached. Submit again after midnight UTC.",
@@ -74,7 +74,7 @@ def upload_submission(
     return submitter.wait_for_score(submission, timeout_seconds)
 
 
-def fetch_history(slug: str, paths: WorkspacePaths) -> History:
+def fetch_history(slug: str, paths: WorkspacePaths) -> SubmissionHistory:
     """Update the stored submissions from Kaggle's list, and return them."""
     submitter = Submitter(slug, paths)
     with submitter.lock:
@@ -117,7 +117,7 @@ class Submitter:
 
     def check_submission(self, content_digest: str, *, allow_duplicate: bool) -> None:
         """Raise `OofkitError` for a duplicate submission or an exhausted submission limit."""
-        history = History.read(self._paths)
+        history = SubmissionHistory.read(self._paths)
         if any(item.status == SubmissionStatus.UNCONFIRMED for item in history):
             history = self.reconcile_history()
         for item in history:
@@ -174,9 +174,9 @@ class Submitter:
             return None
         return Standing(status.rank, status.team_count, status.deadline)
 
-    def reconcile_history(self) -> History:
+    def reconcile_history(self) -> SubmissionHistory:
         """Merge Kaggle's list into the stored records, and drop those that never reached it."""
-        unmatched = {item.idempotency_token: item for item in History.read(self._paths)}
+        unmatched = {item.idempotency_token: item for item in SubmissionHistory.read(self._paths)}
         for remote in self.client.iterate_submissions():
             tokens = (
                 token
@@ -196,7 +196,7 @@ class Submitter:
         for item in unmatched.values():
             if item.status == SubmissionStatus.UNCONFIRMED and item.date < cutoff_date:
                 item.delete(self._paths)
-        return History.read(self._paths)
+        return SubmissionHistory.read(self._paths)
 
     def _find_remote_submission(self, submission: Submission) -> RemoteSubmission | None:
         tag = _format_tag(submission.idempotency_token)

@@ -5,7 +5,7 @@ import numpy as np
 from oofkit.arrays import Array, subsample_rows
 from oofkit.competition import Competition
 from oofkit.features import FeatureMatrix, NumericPreprocessor, Vectorizer, fit_proxy_model
-from oofkit.store import Regression
+from oofkit.store import LabelRegression
 from oofkit.tasks import TrainingTarget
 
 MAX_TRAIN_ROWS = 25_000
@@ -17,7 +17,7 @@ RIDGE_PENALTY = 3
 
 
 def estimate_baseline_error(competition: Competition) -> float:
-    """Return the least validation `Regression.error` of LightGBM, ridge and their mean."""
+    """Return the least validation `LabelRegression.error` of LightGBM, ridge and their mean."""
     features = competition.train.drop(columns=competition.id_feature_name or [])
     if not len(features.columns):
         return 1.0
@@ -49,7 +49,7 @@ def _estimate_error(competition: Competition, matrix: FeatureMatrix, target_inde
     trees, linear = np.concatenate(predictions, axis=1)
     y_true = np.concatenate(labels)
     return min(
-        Regression.fit([(values, y_true)]).error for values in (trees, linear, trees + linear)
+        LabelRegression.fit([(values, y_true)]).error for values in (trees, linear, trees + linear)
     )
 
 

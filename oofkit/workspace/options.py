@@ -1,15 +1,15 @@
 """Store a command's options as settings, and revert those that the data refuses."""
 
-from contextlib import suppress
 from typing import Any
 
 from oofkit import competition, forecasting
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
-from oofkit.metrics import Metric
+from oofkit.metrics import Metric, find_metric
 from oofkit.paths import WorkspacePaths
 
 UNCONFIRMED_OPTIONS_FILENAME = "unconfirmed-options.json"
+PROBE_METRICS = ("rmse", "accuracy")  # Between them, they accept any values and any classes.
 
 
 def revert_refused_options(paths: WorkspacePaths, metric: Metric | None) -> bool:
@@ -17,17 +17,18 @@ def revert_refused_options(paths: WorkspacePaths, metric: Metric | None) -> bool
     options = read_json(paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME))
     if not options or options["after"] != _read_settings_files(paths):
         return False
-    _write_settings_files(paths, options["before"])
-    is_refused = False
+    restored = options["after"]
     try:
-        with suppress(OofkitError):
-            competition.CompetitionLoader(paths, forecasting.Backtests()).load(metric)
-            is_refused = True
+        if _can_load(paths, options["before"], metric):
+            restored = options["before"]
+        elif options["without_metric"] and not metric:
+            probes = map(find_metric, PROBE_METRICS)
+            if any(_can_load(paths, options["after"], probe) for probe in probes):
+                restored = options["without_metric"]
     finally:
-        if not is_refused:
-            _write_settings_files(paths, options["after"])
+        _write_settings_files(paths, restored)
     confirm_options(paths)
-    return is_refused
+    return bool(restored != options["after"])
 
 
 def confirm_options(paths: WorkspacePaths) -> None:
@@ -37,16 +38,28 @@ def confirm_options(paths: WorkspacePaths) -> None:
 
 def store_options(paths: WorkspacePaths, options: dict[str, Any]) -> None:
     """Write `options`, and what they replace. Only a load shows whether the data suits them."""
+    without_metric = None
     if "metric" in options and not competition.read_settings(paths).metric:
-        # No load succeeds without a metric, so there is no earlier state to return to.
+        # No load succeeds without a metric, so it stays if another option is refused.
+        without_metric = _read_settings_files(paths)
         competition.write_settings(paths, {"metric": options["metric"]})
     if options.keys() & {"target", "id"}:
         _validate_columns(paths, options)
     before = _read_settings_files(paths)
     competition.write_settings(paths, options)
-    if (after := _read_settings_files(paths)) != before:
-        path = paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME)
-        write_json(path, {"before": before, "after": after})
+    if (after := _read_settings_files(paths)) != before or without_metric:
+        states = {"without_metric": without_metric, "before": before, "after": after}
+        write_json(paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME), states)
+
+
+def _can_load(paths: WorkspacePaths, contents: list[Any], metric: Metric | None) -> bool:
+    """Write `contents` to the settings files, and return whether the competition then loads."""
+    _write_settings_files(paths, contents)
+    try:
+        competition.CompetitionLoader(paths, forecasting.Backtests()).load(metric)
+    except OofkitError:
+        return False
+    return True
 
 
 def _validate_columns(paths: WorkspacePaths, options: dict[str, Any]) -> None:

@@ -24,7 +24,6 @@ from oofkit.workspace.context import ContextCache, WorkspaceContext, upgrade_wor
 from oofkit.workspace.creation import create_workspace, locate_workspace
 from oofkit.workspace.reproduction import export_reproduction
 from oofkit.workspace.results import Comparison, Leaderboard, RecordDetails, Result, compare_records
-from oofkit.workspace.selection_state import SelectionState
 
 if TYPE_CHECKING:
     import pandas
@@ -587,7 +586,7 @@ class Workspace:
             timeout_seconds=wait,
         )
 
-    def history(self, *, offline: bool = False) -> submissions.History:
+    def history(self, *, offline: bool = False) -> submissions.SubmissionHistory:
         """List the submissions, with their Kaggle and cross-validated scores.
 
         Parameters
@@ -597,11 +596,11 @@ class Workspace:
 
         Returns
         -------
-        History
+        SubmissionHistory
             A list of submissions, newest first. Its `finals` are the two suggested final ones.
         """
         if offline:
-            history = submissions.History.read(self._paths)
+            history = submissions.SubmissionHistory.read(self._paths)
         else:
             slug = oofkit.competition.read_settings(self._paths).slug
             history = submissions.fetch_history(slug, self._paths)
@@ -673,7 +672,12 @@ class Workspace:
         leaderboard = self.board()
         notes = {record.name: leaderboard.format_note(record) for record in leaderboard}
         return oofkit.report.write_report(
-            context.competition, context.store, leaderboard, notes, leaderboard.selected_name
+            context.competition,
+            context.store,
+            context.recipe.features,
+            leaderboard,
+            notes,
+            leaderboard.selected_name,
         )
 
     def export(
@@ -776,8 +780,13 @@ class Workspace:
         return execution.ComputeConfig(self._device, self._cluster)
 
     @property
-    def _selection(self) -> SelectionState:
-        return SelectionState(self._context)
+    def _selection(self) -> submissions.SelectionState:
+        context = self._context
+        return submissions.SelectionState(
+            context.competition,
+            context.store,
+            has_postprocessing=context.recipe.postprocessing is not None,
+        )
 
     def _create_trainer(self) -> training.Trainer:
         context = self._context

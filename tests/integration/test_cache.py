@@ -12,7 +12,9 @@ import pandas as pd
 import pytest
 from helpers import create_workspace, get_leaderboard_names, make_tables, make_workspace
 
-from oofkit import OofkitError, Workspace
+from oofkit import Candidate, OofkitError, Workspace
+from oofkit.features import TargetEncoding
+from oofkit.models import Model
 
 TWO_FOLDS = 'folds = { kind = "plain", count = 2 }\n'
 # One candidate per kind of edit. On each line marked EDIT, the number 1 becomes 2.
@@ -407,6 +409,34 @@ def test_cache_edited_module_of_a_subpackage_retrains():
     score = workspace.train("logistic").score
     path.write_text("NAMES = ['a']")
     assert workspace.train("logistic").score > score + 0.1
+
+
+def test_recipe_never_imports_the_module_of_a_deleted_workspace():
+    for name, column in {"first": "a", "second": "b"}.items():
+        workspace = make_workspace(name=name)
+        Path(name, "columns.py").write_text(f"NAME = {column!r}")
+        Path(name, "recipe.py").write_text(
+            "import columns\ndef features(table): return table[[columns.NAME]]"
+        )
+        assert workspace.train("ridge").record.feature_names == [column]
+        shutil.rmtree(name)
+
+
+def test_cache_new_version_of_a_class_retrains_only_its_users(monkeypatch):
+    workspace = create_workspace(make_tables(), "auc", settings=TWO_FOLDS)
+    candidates = ["knn", "ridge", Candidate("ridge", "encoded", features=TargetEncoding())]
+
+    def list_changes():
+        return {r.name: r.changes for r in workspace.train_all(candidates) if not r.cached}
+
+    assert len(list_changes()) == 3
+    knn_class = Candidate("knn").model_class
+    monkeypatch.setattr(knn_class, "version", 99)
+    assert list_changes() == {"knn": [f"implementation of {knn_class.__name__} changed"]}
+    monkeypatch.setattr(TargetEncoding, "version", 99)
+    assert list_changes() == {"encoded": ["implementation of TargetEncoding changed"]}
+    monkeypatch.setattr(Model, "version", 99)
+    assert len(list_changes()) == 3
 
 
 def test_cache_edit_of_integers_below_float_precision_retrains():

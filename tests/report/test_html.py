@@ -90,6 +90,43 @@ def test_report_finds_noisy_segment_and_wrong_label():
     assert get_table_rows(page, "Worst rows")[0][:2] == ["123", f"{train.y[123]:.7g}"]
 
 
+def test_report_analyzes_the_features_of_the_recipe():
+    train, test, sample = make_tables("regression")
+    is_noisy = train.a * train.b > 0
+    train["y"] += is_noisy * np.random.default_rng(1).normal(0, 4, len(train))
+    workspace = create_workspace(
+        [train, test.assign(b=test.a.abs() * np.sign(test.b)), sample], "rmse"
+    )
+    (workspace.path / "recipe.py").write_text(
+        "def features(table):\n"
+        "    same_size = table.a.abs() == table.b.abs()\n"
+        "    return table[['a', 'b']].assign(same_sign=table.a * table.b > 0, same_size=same_size)"
+    )
+    workspace.train("logistic")
+    page = workspace.report().read_text()
+    assert get_table_rows(page, "Segments")[0][:2] == ["same_sign", "True"]
+    names = [text for text in get_figure_texts(page, "Drift") if text in ("same_size", "colour")]
+    assert names == ["same_size", "colour"]
+
+
+def test_report_importance_omits_a_failed_model_and_keeps_long_names():
+    long_name = "total_amount_of_the_previous_applications_that_were_refused"
+    tables = [table.rename(columns={"a": long_name}) for table in make_tables()]
+    workspace = create_workspace(tables, "auc")
+    workspace.train("lightgbm", params=QUICK_PARAMS)
+    workspace.train(
+        "lightgbm",
+        "failed",
+        params=QUICK_PARAMS,
+        features=lambda table: table[["b"]].add_prefix("only_"),
+    )
+    page = workspace.report().read_text()
+    text = "".join(map(str.strip, get_figure_texts(page, "Feature importance")))
+    assert long_name in text
+    assert "only_b" not in text
+    assert "best tree models: lightgbm." in page
+
+
 def test_report_relative_metric_ranks_rows_by_relative_error():
     train, test, sample = make_tables("regression")
     train.loc[[7, 123], "y"] = [5, 45]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from fake_kaggle import KEY, USER
-from helpers import make_tables, make_workspace, read_submission, write_tables
+from helpers import METRIC_BY_TASK, make_tables, make_workspace, read_submission, write_tables
 
 from oofkit import Workspace
 
@@ -105,6 +105,14 @@ def test_download_with_refused_target_keeps_only_the_metric(cli, target):
     source = write_tables(Path("files"), *make_tables())
     cli("download", source, "--dir=ws", "--metric=auc", "--target", target, expected_error=target)
     assert Workspace("ws").competition.settings.target == ["y"]
+
+
+@pytest.mark.parametrize(("task", "metric"), [("regression", "auc"), ("multiclass", "rmse")])
+def test_download_with_refused_first_metric_does_not_store_it(cli, task, metric):
+    source = write_tables(Path("files"), *make_tables(task))
+    cli("download", source, "--dir=ws", "--metric", metric, expected_error="y ")
+    assert metric not in Path("ws/competition.toml").read_text()
+    cli("download", source, "--dir=ws", "--metric", METRIC_BY_TASK[task])
 
 
 def test_download_refused_for_its_data_keeps_the_options(cli):
