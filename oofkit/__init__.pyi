@@ -6,4 +6,5 @@ from .errors import OofkitError as OofkitError
 from .features import Features as Features
 from .metrics import custom_metric as custom_metric
 from .models import Candidate as Candidate
+from .submissions import load_solution as load_solution
 from .workspace import Workspace as Workspace

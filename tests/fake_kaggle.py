@@ -2,6 +2,7 @@
 
 import base64
 import json
+import sys
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -92,6 +93,8 @@ class FakeKaggle(ThreadingHTTPServer):
         self.overrides = defaultdict(list)
         self.storage = {}
         self.upload_requests = {}
+        self.partial_uploads = {}
+        self.max_upload_bytes = sys.maxsize
         self.datasets = {}
         self.notebook_outputs = {}
         self.notebook_versions = defaultdict(list)
@@ -122,11 +125,21 @@ class FakeKaggle(ThreadingHTTPServer):
         check_request(path in self.storage, 404, "No such object")
         return Response(body=self.storage[path])
 
-    def write_storage(self, path, content):
+    def write_storage(self, path, content, content_range):
+        """Follow Google Cloud Storage's protocol for resumable uploads."""
         expected_size = int(self.upload_requests[path]["contentLength"])
-        check_request(len(content) == expected_size, 400, "Wrong content length")
-        self.storage[path] = content
-        self.uploads.append(content)
+        received = self.partial_uploads.get(path, b"") if content_range else b""
+        if content_range == f"bytes */{expected_size}":
+            headers = {"Range": f"bytes=0-{len(received) - 1}"} if received else {}
+            return Response() if path in self.storage else Response(308, headers=headers)
+        expected_range = f"bytes {len(received)}-{expected_size - 1}/{expected_size}"
+        check_request(content_range in (None, expected_range), 400, "Wrong content range")
+        check_request(len(received + content) == expected_size, 400, "Wrong content length")
+        if len(content) > self.max_upload_bytes:
+            self.partial_uploads[path] = received + content[: self.max_upload_bytes]
+            return Response(fault="drop")
+        self.storage[path] = received + content
+        self.uploads.append(received + content)
         return Response()
 
     def publish_file(self, filename, content):
@@ -231,6 +244,7 @@ class FakeKaggle(ThreadingHTTPServer):
 
     def get_notebook(self, owner, slug, version):
         versions = self.notebook_versions[f"{owner}/{slug}"]
+        check_request(versions, 403, "Permission 'kernels.get' was denied")
         check_request(0 < version <= len(versions), 404, "No such version")
         return versions[version - 1]
 
@@ -282,7 +296,7 @@ class RequestHandler(BaseHTTPRequestHandler):
             if self.command in ("GET", "HEAD"):
                 return self.server.read_storage(path)
             if self.command == "PUT":
-                return self.server.write_storage(path, content)
+                return self.server.write_storage(path, content, self.headers["Content-Range"])
             service, method = path.split("/")[-2:]
             return self.server.handle_call(service, method, content, authorization)
         except RejectedRequestError as error:

@@ -65,8 +65,18 @@ def export_records(
     ] = None,
     directory: Directory = Path(),
     format: Annotated[Literal["npy", "csv"], typer.Option(help="CSV files have ids.")] = "npy",
+    solution: Annotated[
+        bool,
+        typer.Option("--solution", help="Write one record's models; the selection's by default."),
+    ] = False,
 ) -> None:
-    """Write prediction sets and the folds, for teammates."""
+    """Write prediction sets and the folds for teammates, or a solution that predicts alone."""
+    if solution:
+        if len(names or ()) > 1:
+            raise OofkitError(f"--solution exports one record; got {', '.join(names or ())}.")
+        oofkit.Workspace(directory).export_solution(output_directory, *names or ())
+        print_lines(f"Wrote {output_directory}. Load it with oofkit.load_solution.")
+        return
     files = oofkit.Workspace(directory).export(output_directory, names, format=format)
     print_lines(f"Wrote folds.csv and {len(files) // 2} prediction sets to {output_directory}.")
 

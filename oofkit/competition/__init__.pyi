@@ -9,7 +9,7 @@ from .ids import validate_unique_ids as validate_unique_ids
 from .ingestion import BUNDLED_DIRECTORY as BUNDLED_DIRECTORY
 from .ingestion import Source as Source
 from .ingestion import ingest_files as ingest_files
-from .ingestion import list_ingested_names as list_ingested_names
+from .ingestion import list_ingested_digests as list_ingested_digests
 from .loader import CompetitionLoader as CompetitionLoader
 from .settings import FoldSettings as FoldSettings
 from .settings import JoinSettings as JoinSettings
@@ -18,6 +18,7 @@ from .settings import read_settings as read_settings
 from .settings import write_settings as write_settings
 from .submission_schema import SubmissionSchema as SubmissionSchema
 from .tables import NewRows as NewRows
+from .tables import RowParser as RowParser
 from .targets import match_class_columns as match_class_columns
 from .targets import normalize_label as normalize_label
 from .times import find_unvalidated_terms as find_unvalidated_terms

@@ -127,9 +127,10 @@ def ingest_files(
     write_json(paths.sources_file, entries)
 
 
-def list_ingested_names(paths: WorkspacePaths) -> set[str]:
-    """Return the files in the data directory that came with the competition."""
-    return {name for entry in _read_source_entries(paths).values() for name in entry["digests"]}
+def list_ingested_digests(paths: WorkspacePaths) -> dict[str, str]:
+    """Return the digest that each file had when it came with the competition, by name."""
+    entries = _read_source_entries(paths).values()
+    return {name: digest for entry in entries for name, digest in entry["digests"].items()}
 
 
 def _has_evaluation_api(source_path: Path, files: Iterable[Path]) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -9,6 +10,7 @@ import pyarrow as pa
 
 from oofkit.competition.files import get_file_column
 from oofkit.competition.readers import (
+    ColumnType,
     FrameTable,
     SourceTable,
     TableFile,
@@ -44,6 +46,18 @@ class SideTable:
     date_order: str | None
     values: pd.DataFrame
     output_names: dict[str, str]
+    column_types: dict[str, ColumnType]
+
+    def replace_rows(self, file: TableFile) -> Self:
+        """Return the same join of another version of the file, read with the fitted types."""
+        key_columns = {name: get_file_column(file, name) for name in self.key_names}
+        value_names = list(self.column_types)
+        for name in value_names:
+            get_file_column(file, name)
+        source = read_source_table(file, value_names, list(key_columns.values()))
+        typed = build_typed_frame([source], value_names, self.date_order, self.column_types)
+        values = typed.frame.reindex(range(len(source.table)))
+        return replace(self, source=replace(source, column_names=key_columns), values=values)
 
     def join(self, table: pd.DataFrame) -> pd.DataFrame:
         """Return `table` with the side table's columns. An unmatched row gets missing values."""
@@ -148,6 +162,7 @@ def join_side_table(
         date_order=date_order,
         values=typed.frame.reindex(range(len(source.table))),
         output_names={},
+        column_types=typed.column_types,
     )
     matches = side_table._match_rows(table)
     if matches.unmatched_count == len(table):

@@ -48,6 +48,18 @@ class RowParser:
     column_types: Mapping[str, ColumnType]
     side_tables: Sequence[SideTable]
 
+    def replace_tables(
+        self, tables: Mapping[str, pd.DataFrame | Path], settings: Settings
+    ) -> RowParser:
+        """Return a parser that joins `tables` in place of the side tables of those file names."""
+        side_tables = [
+            side_table.replace_rows(_open_source(tables[join.file], settings))
+            if join.file in tables
+            else side_table
+            for join, side_table in zip(settings.join, self.side_tables, strict=True)
+        ]
+        return replace(self, side_tables=side_tables)
+
     def parse(
         self,
         source: pd.DataFrame | Path,

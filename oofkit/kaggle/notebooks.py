@@ -1,6 +1,7 @@
 """The Kaggle API calls that concern notebooks, which the API calls kernels."""
 
 from collections.abc import Collection, Sequence
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any
 
@@ -61,18 +62,15 @@ class KaggleNotebook:
             raise OofkitError(f"Could not {action}: {reason}")
         return int(response.version_number)
 
+    def has_version(self, version: int) -> bool:
+        """Return whether `version` exists. It does not once the notebook has been deleted."""
+        return self._fetch_status(version) is not None
+
     def wait_until_complete(self, version: int, timeout_seconds: float) -> bool:
         """Return whether `version` finished within `timeout_seconds`, or raise if it failed."""
-        request = make_request(
-            api.ApiGetKernelSessionStatusRequest,
-            user_name=self.owner,
-            kernel_slug=self.slug,
-            version_label=f"v{version}",
-        )
 
         def fetch_final_status() -> Any:
-            method = self._service.get_kernel_session_status
-            response = self.session.find_resource(method, request, f"check {self.url}")
+            response = self._fetch_status(version)
             is_pending = response is None or response.status.name in PENDING_STATUSES
             return None if is_pending else response
 
@@ -100,6 +98,20 @@ class KaggleNotebook:
                 raise OofkitError(f"{self.url} has an invalid file name, {file.file_name!r}.")
             path.parent.mkdir(parents=True, exist_ok=True)
             download_url(file.url, path)
+
+    def _fetch_status(self, version: int) -> Any:
+        request = make_request(
+            api.ApiGetKernelSessionStatusRequest,
+            user_name=self.owner,
+            kernel_slug=self.slug,
+            version_label=f"v{version}",
+        )
+        return self.session.find_resource(
+            self._service.get_kernel_session_status,
+            request,
+            f"check {self.url}",
+            absent_statuses=(HTTPStatus.FORBIDDEN, HTTPStatus.NOT_FOUND),
+        )
 
     def _list_outputs(self) -> list[Any]:
         request = make_request(

@@ -7,7 +7,7 @@ import os
 import re
 import time
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path, PurePosixPath
@@ -27,13 +27,13 @@ from oofkit.progress import Progress
 
 logger = logging.getLogger("oofkit")
 
-MAX_ATTEMPTS = 4
+MAX_ATTEMPTS = 4  # With doubling delays, this outlasts a brief outage and still fails in seconds.
 INITIAL_DELAY_SECONDS = 0.5
-MAX_RETRY_DELAY_SECONDS = 60
-MAX_POLL_INTERVAL_SECONDS = 30
-POLL_INTERVAL_GROWTH = 1.5
-DEFAULT_TIMEOUT_SECONDS = 60
-MAX_REASON_LENGTH = 300
+MAX_RETRY_DELAY_SECONDS = 60  # A longer Retry-After is reported, so that the command does not hang.
+MAX_POLL_INTERVAL_SECONDS = 30  # Bounds how late a finished run is noticed.
+POLL_INTERVAL_GROWTH = 1.5  # As in the official client.
+DEFAULT_TIMEOUT_SECONDS = 60  # It applies to each read, and not to a whole transfer.
+MAX_REASON_LENGTH = 300  # An error page must not fill the terminal.
 TIMEOUT_VARIABLE = "OOFKIT_KAGGLE_TIMEOUT"
 # An HTML response raises ValueError in the SDK's JSON reader, and an unknown enum name KeyError.
 REQUEST_ERRORS = (requests.RequestException, ValueError, KeyError)
@@ -234,13 +234,55 @@ def download_url(url: str, path: Path) -> None:
 
 
 def upload_blob(url: str, file: IO[bytes], action: str) -> None:
-    """PUT `file` to a signed `url`. The official upload has no timeout and hides failures."""
+    """PUT `file` to a signed `url`. The official upload has no timeout and hides failures.
 
-    def put_file() -> None:
-        file.seek(0)
-        with set_timeout(requests.Session()) as session:
-            response = session.put(url, data=file)
-        if response.status_code not in (HTTPStatus.OK, HTTPStatus.CREATED):
-            raise requests.HTTPError(response=response)
+    After a failure it continues from the bytes that arrived, for as long as their count grows.
+    """
+    with set_timeout(requests.Session()) as session, Progress() as progress:
+        upload = _ResumableUpload(file, progress)
+        while True:
+            previous_offset = upload.offset
+            try:
+                call_with_retries(lambda: upload.send(session, url), action)
+            except UnconfirmedRequestError:
+                if upload.offset <= previous_offset:
+                    raise
+            else:
+                return
 
-    call_with_retries(put_file, action)
+
+class _ResumableUpload:
+    """Google Cloud Storage's resumable upload of `file`. It is also the body of its requests."""
+
+    def __init__(self, file: IO[bytes], progress: Progress) -> None:
+        self.offset = 0
+        self._file = file
+        self._size = file.seek(0, os.SEEK_END)
+        self._progress = progress
+        self._has_started = False
+
+    def __len__(self) -> int:
+        return self._size - self.offset
+
+    def __iter__(self) -> Iterator[bytes]:
+        self._file.seek(self.offset)
+        while block := self._file.read(BLOCK_BYTES):
+            yield block
+            self._progress.update("uploading", self._file.tell(), self._size)
+
+    def send(self, session: requests.Session, url: str) -> None:
+        """Send the bytes that the server lacks."""
+        if self._has_started:
+            response = session.put(url, headers={"Content-Range": f"bytes */{self._size}"})
+            if response.status_code != HTTPStatus.PERMANENT_REDIRECT:  # Here: "resume incomplete".
+                return _check_upload(response)
+            self.offset = int(response.headers.get("Range", "").partition("-")[2] or -1) + 1
+        self._has_started = True
+        content_range = f"bytes {self.offset}-{self._size - 1}/{self._size}"
+        headers = {"Content-Range": content_range} if self.offset else {}
+        return _check_upload(session.put(url, data=self, headers=headers))
+
+
+def _check_upload(response: requests.Response) -> None:
+    if response.status_code not in (HTTPStatus.OK, HTTPStatus.CREATED):
+        raise requests.HTTPError(response=response)

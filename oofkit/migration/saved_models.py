@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, override
 
-from oofkit.features.serialization import serialize_pipeline
+from oofkit.errors import OofkitError
+from oofkit.features.serialization import PYTHON_VERSION, serialize_pipeline
 from oofkit.models.base import Model
 from oofkit.models.fold_pipeline import FoldPipeline
 from oofkit.models.numerics import OutputCalibrator
@@ -23,6 +24,8 @@ from oofkit.tasks.objectives import Objective, SquaredError, create_class_object
 
 # A pickle names its first function within this many bytes.
 HEADER_BYTES = 100
+# Format 2 did not store it. Its releases pinned this one, and another's bytecode aborts Python.
+FORMAT_2_PYTHON_VERSION = "3.14"
 
 MOVED_MODULES = {
     "oofkit.competition.panel": "oofkit.forecasting.panel",
@@ -52,7 +55,6 @@ MOVED_MODULES = {
     "oofkit.models.tree_pickling": "oofkit.models.zoo.scikit_learn",
     "oofkit.models.trend": "oofkit.forecasting.statistical",
     "oofkit.models.zoo.forecasting": "oofkit.forecasting.statistical",
-    "oofkit.training.stored_ensembles": "oofkit.training.ensemble_builder",
 }
 """The present module of every name that is not in `MOVED_NAMES`, by its module in format 2."""
 
@@ -62,6 +64,9 @@ MOVED_NAMES = {
     "oofkit.metrics.targets:TaskType": "builtins:str",
     "oofkit.models.zoo.pytabkit:RealMLP": f"{__name__}:_RealMLP",
     "oofkit.models.zoo.pytabkit:TabM": f"{__name__}:_TabM",
+    "oofkit.training.stored_ensembles:_Artifact": (
+        "oofkit.training.ensemble_builder:EnsembleArtifact"
+    ),
 }
 """Classes and functions that were renamed, removed, or moved without their module."""
 
@@ -144,6 +149,11 @@ class _Unpickler(pickle.Unpickler):
 
 def load_wrapped_pickle(content: bytes, root: str) -> Any:
     """Unpickle `content` as the present classes. Converted files name this function."""
+    if PYTHON_VERSION != FORMAT_2_PYTHON_VERSION and b"CodeType" in content:
+        raise OofkitError(
+            f"It holds bytecode that an earlier oofkit saved, which only Python "
+            f"{FORMAT_2_PYTHON_VERSION} can run safely. Train it from its source again."
+        )
     unpickler = _Unpickler(content, root)
     result = unpickler.load()
     # The memo holds every instance that was loaded, once, however deeply it is nested.

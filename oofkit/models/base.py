@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from oofkit.arrays import Array
@@ -139,8 +140,6 @@ class Model:
         A task may wrap it, as a forecast does to give it lags.
     objective
         The objective of the last fit.
-    loads_weights
-        The saved model reads pretrained weights from a download cache.
     is_truncated
         The deadline stopped the fit before it converged.
     """
@@ -162,7 +161,6 @@ class Model:
     shifted_objectives: ClassVar[tuple[type[Objective], ...]] = ()
     is_adaptable: ClassVar[bool] = True
     objective: Objective
-    loads_weights: ClassVar[bool] = False
 
     def __init__(self, params: Mapping[str, Any], options: FitOptions) -> None:
         self.params = {**self.defaults, **self.resolve_aliases(params)}
@@ -173,6 +171,11 @@ class Model:
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         """Fit on `X`, using `target.sample_weight` where it is set."""
         raise NotImplementedError
+
+    @classmethod
+    def list_weight_files(cls) -> list[Path]:
+        """Return the downloaded pretrained weights that a saved model may read."""
+        return []
 
     def select_objective(self, target: TrainingTarget) -> Any:
         """Store the objective of `target`, and return its entry of `objectives` or refuse it."""

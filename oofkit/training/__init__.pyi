@@ -4,7 +4,6 @@ from .baseline import estimate_baseline_error as estimate_baseline_error
 from .dataset import Dataset as Dataset
 from .dataset import build_dataset as build_dataset
 from .ensemble_builder import EnsembleBuilder as EnsembleBuilder
-from .predictor import Predictor as Predictor
 from .reproduction import rebuild_candidate as rebuild_candidate
 from .tasks import EncodedFold as EncodedFold
 from .tasks import FoldResult as FoldResult

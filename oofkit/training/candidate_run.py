@@ -17,10 +17,19 @@ from oofkit.errors import format_list
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Task, TaskState
 from oofkit.features import Features
+from oofkit.features.serialization import try_serialize_pipeline
+from oofkit.features.steps import is_transformer
 from oofkit.models import Candidate
 from oofkit.store import CacheKey, PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training.dataset import SHARED_PIPELINE_LABEL
-from oofkit.training.reproduction import describe_candidate, select_effective_params
+from oofkit.training.reproduction import (
+    MODULES_LABEL,
+    ModelMetadata,
+    describe_candidate,
+    get_versions,
+    list_libraries,
+    select_effective_params,
+)
 from oofkit.training.tasks import FoldResult, Tracked
 
 REFERENCE_REASON = "a reference, for comparison"
@@ -84,6 +93,7 @@ class CandidateRun:
         self.tasks: dict[str, Task[Tracked[FoldResult]]] = {}
         self.owned_tasks: list[Task[Any]] = []
         self.untimed_seconds = 0.0
+        self.uses_gpu = False
         self._competition = competition
         self._store = store
 
@@ -152,6 +162,7 @@ class CandidateRun:
         name = self.candidate.name
         pipelines = {label: result.pipeline}
         if not self._has_saved_shared_pipeline:
+            self.save_metadata()
             pipelines = {SHARED_PIPELINE_LABEL: shared_pipeline} | pipelines
             self._has_saved_shared_pipeline = True
         for artifact_label, content in pipelines.items():
@@ -162,6 +173,20 @@ class CandidateRun:
             recipe_files = self._store.recipe_files if self.fingerprint.modules else {}
             self._store.add_input_files(name, self.key, input_files | recipe_files)
             self._store.save_checkpoint(name, self.key, label, _serialize_result(result))
+
+    def save_metadata(self) -> None:
+        """Save what is needed to load and run the pipelines: versions, and imported modules."""
+        steps = self.candidate.feature_steps.steps
+        metadata = ModelMetadata(
+            get_versions(list_libraries(self.fingerprint.components)),
+            has_functions=not all(map(is_transformer, steps)),
+            uses_gpu=self.uses_gpu,
+        )
+        name = self.candidate.name
+        modules = self.fingerprint.imported_modules
+        if modules and (content := try_serialize_pipeline(modules, self._store.paths.root)):
+            self._store.save_artifact(name, self.key, MODULES_LABEL, content)
+        metadata.save(self._store, name, self.key)
 
     def list_changes(self) -> list[str]:
         """Explain why the latest record of this name cannot be reused."""

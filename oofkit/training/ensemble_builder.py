@@ -5,6 +5,7 @@ import logging
 import pickle
 import time
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 
@@ -32,6 +33,7 @@ from oofkit.features import Vectorizer
 from oofkit.features.serialization import try_serialize_pipeline
 from oofkit.file_io import ignore_read_only
 from oofkit.hashing import compute_digest, digest_bytes
+from oofkit.metrics import Metric
 from oofkit.progress import Progress
 from oofkit.store import (
     TEST_ONLY_METHOD,
@@ -55,12 +57,39 @@ MAX_STORED_CLIMB_STEPS = 100
 
 
 @dataclass(frozen=True)
-class _Artifact:
+class EnsembleArtifact:
     """A fitted ensemble, with its members' names in order and the vectorizer of its features."""
 
     fitted: FittedEnsemble
     member_names: list[str]
     vectorizer: Vectorizer | None
+
+    @property
+    def required_names(self) -> list[str]:
+        """The members whose predictions `predict` reads."""
+        return [self.member_names[index] for index in self.fitted.required_indices]
+
+    def predict(
+        self, member_predictions: Mapping[str, Array], table: pd.DataFrame, metric: Metric
+    ) -> Array:
+        """Predict the rows of `table`, which has no id. All arrays are `(rows, outputs)`."""
+        names = self.member_names
+        features = None
+        if self.vectorizer is not None:
+            features = self.vectorizer.transform(table).values.astype(np.float32)
+        members = Members(len(names), lambda index: member_predictions[names[index]], features)
+        return metric.from_training_scale(self.fitted.predict(members, metric))
+
+
+def read_ensemble_artifact(
+    store: PredictionStore, record: PredictionRecord
+) -> EnsembleArtifact | None:
+    """Return the saved fit of an ensemble, or None if it is missing or cannot be loaded."""
+    _refuse_test_only(record)
+    if content := store.load_artifact(record.name, record.key, ARTIFACT_LABEL):
+        with suppress(Exception):  # Unpickling under other versions may raise anything.
+            return pickle.loads(content)
+    return None
 
 
 class EnsembleBuilder:
@@ -163,7 +192,7 @@ class EnsembleBuilder:
         definition = record.effective_params
         if ensembler_class and definition:
             return ensembler_class(**definition["options"]), definition["with_features"]
-        if artifact := self._read_artifact(record):
+        if artifact := read_ensemble_artifact(self.store, record):
             return artifact.fitted.ensembler, artifact.vectorizer is not None
         if ensembler_class is None or ensembler_class is PostProcessing:
             raise OofkitError(f"The ensembler of {record.name} was not saved. Build it again.")
@@ -180,23 +209,18 @@ class EnsembleBuilder:
         fitted = fit_ensemble(HillClimbing(), members, self.competition.evaluator)
         return _serialize_climb_path(fitted, [record.name for record in records])
 
-    def list_required_members(self, record: PredictionRecord) -> list[str]:
-        """Return the names of the members whose predictions `predict` reads."""
-        artifact = self._load_artifact(record)
-        return [artifact.member_names[index] for index in artifact.fitted.required_indices]
-
-    def predict(
-        self, record: PredictionRecord, member_predictions: Mapping[str, Array], table: pd.DataFrame
-    ) -> Array:
-        """Apply an ensemble to the rows of `table`. All arrays are `(rows, outputs)`, as stored."""
-        artifact = self._load_artifact(record)
-        names = artifact.member_names
-        features = None
-        if artifact.vectorizer is not None:
-            features = artifact.vectorizer.transform(self._drop_id(table)).values.astype(np.float32)
-        members = Members(len(names), lambda index: member_predictions[names[index]], features)
-        metric = self.competition.evaluator.metric
-        return metric.from_training_scale(artifact.fitted.predict(members, metric))
+    def refit_artifact(self, record: PredictionRecord) -> EnsembleArtifact:
+        """Fit an ensemble again on its members' stored predictions, and save the fit."""
+        ensembler, with_features = self.load_definition(record)
+        logger.info("%s has no usable saved fit, so it is fitted again.", record.name)
+        fits = []
+        for repeat, evaluator in enumerate(self.competition.evaluator.repeats):
+            members, _ = self._load_members(
+                self._find_members(record), repeat, with_features=with_features
+            )
+            fits.append(fit_ensemble(ensembler, members, evaluator))
+        fitted = FittedEnsemble.average(fits)
+        return self._save_artifact(record, fitted, with_features=with_features)
 
     def _build_verified(
         self,
@@ -328,31 +352,13 @@ class EnsembleBuilder:
 
     def _save_artifact(
         self, record: PredictionRecord, fitted: FittedEnsemble, *, with_features: bool
-    ) -> _Artifact:
+    ) -> EnsembleArtifact:
         vectorizer = self._features[0] if with_features else None
-        artifact = _Artifact(fitted, list(record.members), vectorizer)
+        artifact = EnsembleArtifact(fitted, list(record.members), vectorizer)
         if content := try_serialize_pipeline(artifact):
             with ignore_read_only():
                 self.store.save_artifact(record.name, record.key, ARTIFACT_LABEL, content)
         return artifact
-
-    def _read_artifact(self, record: PredictionRecord) -> _Artifact | None:
-        content = self.store.load_artifact(record.name, record.key, ARTIFACT_LABEL)
-        return None if content is None else pickle.loads(content)
-
-    def _load_artifact(self, record: PredictionRecord) -> _Artifact:
-        if artifact := self._read_artifact(record):
-            return artifact
-        ensembler, with_features = self.load_definition(record)
-        logger.info("%s has no saved fit, so it is fitted again.", record.name)
-        fits = []
-        for repeat, evaluator in enumerate(self.competition.evaluator.repeats):
-            members, _ = self._load_members(
-                self._find_members(record), repeat, with_features=with_features
-            )
-            fits.append(fit_ensemble(ensembler, members, evaluator))
-        fitted = FittedEnsemble.average(fits)
-        return self._save_artifact(record, fitted, with_features=with_features)
 
 
 def _serialize_definition(ensembler: Ensembler, *, with_features: bool) -> dict[str, object]:

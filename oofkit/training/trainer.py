@@ -8,22 +8,22 @@ from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from filelock import Timeout
 
 from oofkit.competition import Competition
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVSplit
-from oofkit.execution import ComputeConfig, DaskBackend, LocalBackend, Scheduler, Task, TaskState
+from oofkit.execution import ComputeConfig, DaskBackend, LocalBackend, Scheduler, TaskState
 from oofkit.features import Features
 from oofkit.models import Candidate, Model
 from oofkit.progress import Progress
 from oofkit.store import PredictionRecord, PredictionStore
 from oofkit.training.candidate_run import CandidateRun
-from oofkit.training.reproduction import rebuild_candidate
-from oofkit.training.task_graph import ISOLATED_POOL, TaskGraph
-from oofkit.training.tasks import FoldResult, run_function_task
+from oofkit.training.reproduction import list_test_labels, rebuild_candidate
+from oofkit.training.task_graph import TaskGraph
+from oofkit.training.tasks import FoldResult
 
 logger = logging.getLogger("oofkit")
 
@@ -192,27 +192,29 @@ class Trainer:
         items = (self._prepare_run(*request) if request else None for request in requests)
         return self._iterate_results(items, deadline, on_fold)
 
-    def get_test_splits(self, record: PredictionRecord) -> list[CVSplit]:
-        """Return the splits whose models' mean prediction is the test prediction of `record`."""
-        cv_plan = self.competition.cv_plan
-        labels = record.candidate.get("test_splits") or [split.label for split in cv_plan]
-        return [split for split in (*cv_plan, cv_plan.refit_split) if split.label in labels]
-
     def restore_artifacts(self, record: PredictionRecord) -> None:
         """Refit the model of `record` and save its pipelines. Its predictions do not change."""
-        candidate = rebuild_candidate(record, self.store.context, {})
-        run = self._create_run(candidate, self.get_test_splits(record), record.key)
+        run = self._create_restoring_run(record)
+        self.store.remove_artifacts(record.name, record.key)
         (result,) = self._iterate_results(iter([run]))
         if result.failure:
             raise OofkitError(f"Refitting {record.name} failed: {result.failure}.")
 
-    def run_isolated(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `function(*arguments)` from a worker of the models that need their own process."""
-        task = Task(run_function_task, (function, *arguments), name="a model", pool=ISOLATED_POOL)
-        self.scheduler.run_task(task)
-        if task.failure:
-            raise OofkitError(f"{task.failure.rstrip('.')}.")
-        return task.result
+    def restore_metadata(self, record: PredictionRecord) -> None:
+        """Save the metadata of `record` as training it now would, without a fit."""
+        self._create_restoring_run(record).save_metadata()
+
+    def _create_restoring_run(self, record: PredictionRecord) -> CandidateRun:
+        if record.recipe_key not in ("", self.store.recipe_key):
+            raise OofkitError(
+                f"{record.name} cannot be refitted, because the features in recipe.py have changed "
+                "since it was trained. Undo the edit, or train it again."
+            )
+        candidate = rebuild_candidate(record, self.store.context, {})
+        cv_plan = self.competition.cv_plan
+        labels = list_test_labels(record, cv_plan)
+        splits = [split for split in (*cv_plan, cv_plan.refit_split) if split.label in labels]
+        return self._create_run(candidate, splits, record.key)
 
     def _create_run(
         self, candidate: Candidate, splits: Sequence[CVSplit] | None = None, restored_key: str = ""
@@ -312,8 +314,8 @@ class Trainer:
             self._task_graph.fit_in_process(run, splits)
         elif splits:
             is_time_limited = bool(candidate.seconds or candidate.fit_params)
-            uses_gpu = self.uses_gpu(candidate.model_class, is_time_limited=is_time_limited)
-            run.tasks = self._task_graph.create_fold_tasks(run, splits, uses_gpu=uses_gpu)
+            run.uses_gpu = self.uses_gpu(candidate.model_class, is_time_limited=is_time_limited)
+            run.tasks = self._task_graph.create_fold_tasks(run, splits, uses_gpu=run.uses_gpu)
         run.untimed_seconds = sum(result.seconds for result in run.fold_results.values())
         fold_tasks = list(run.tasks.values())
         queued_tasks = set(self.scheduler.active_tasks)

@@ -133,6 +133,13 @@ class ContextCache:
                 return store
         return self.read_store()
 
+    def find_store(self) -> predictions.PredictionStore | None:
+        """Return the current store if its keys are stored, without parsing data or running code."""
+        paths = self._paths
+        if self._metric or self._context:
+            return self.load().store
+        return StoredContext.read(paths).open_store(paths, RecipeDigests.compute(paths))
+
     def read_store(self) -> predictions.PredictionStore:
         """Return the store of the data as it reads now, without running recipe.py."""
         paths = self._paths

@@ -1,18 +1,16 @@
 """Export a directory in which one command retrains a record from the raw data."""
 
 import ast
-import importlib.metadata
 import platform
 import sys
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from oofkit import competition, features, submissions, training
-from oofkit import store as predictions
 from oofkit.metrics import Metric
 from oofkit.store.records import PredictionRecord, RecordKind
+from oofkit.user_code import is_user_file
 from oofkit.workspace.context import WorkspaceContext
 
 SCRIPT_TEMPLATE = Path(__file__).with_name("reproduce.py.txt")
@@ -45,31 +43,53 @@ def export_reproduction(
 
     `metric` is the custom metric that was passed to `Workspace`, if any. Returns the files written.
     """
+    from oofkit.submissions import packaging
+
     store = context.store
-    root = store.paths.root
+    paths = store.paths
     # Members precede the ensembles that contain them.
-    records = list({r.name: r for r in submissions.collect_records(store, record)[::-1]}.values())
-    data_files = competition.find_competition_files(store.paths, context.competition.settings)
-    input_paths = submissions.list_input_files(store, records, data_files)
-    for item in records:
-        if item.kind == RecordKind.EXTERNAL:
-            input_paths += store.list_files(item)
-    files = {f"workspace/{path.relative_to(root).as_posix()}": path for path in input_paths}
-    files |= submissions.list_package_files() | {"reproduce.py": SCRIPT_TEMPLATE}
-    module_paths = [path for path in input_paths if path.suffix == ".py"]
-    contents = {
+    tree = _collect_records(store.get_current_records(), record)
+    records = list({item.name: item for item in tree[::-1]}.values())
+    data_files = competition.find_competition_files(paths, context.competition.settings)
+    input_paths = [
+        paths.settings_file,
+        paths.inferred_settings_file,
+        *paths.folds_directory.glob("*.npy"),
+        *(paths.data_directory / name for name in data_files.used_names),
+        *_find_user_modules(paths.root),
+        *(path for r in records if r.kind == RecordKind.EXTERNAL for path in store.list_files(r)),
+    ]
+    names = [*store.recipe_files, *(name for item in records for name in item.input_files)]
+    inputs = packaging.list_input_files(paths.root, [*map(str, input_paths), *names])
+    module_paths = [paths.root / name for name in inputs if name.endswith(".py")]
+    libraries = packaging.list_record_libraries(records) | {*_list_imports(module_paths)}
+    files = {
+        **{f"workspace/{name}": source for name, source in inputs.items()},
+        **packaging.list_environment_files(libraries),
+        "reproduce.py": SCRIPT_TEMPLATE,
         "README.md": _format_readme(record, records).encode(),
-        "requirements.txt": _pin_requirements(records, module_paths).encode(),
         "plan.pickle": features.serialize_pipeline(_build_plan(context, trainer, records, metric)),
         "expected-submission.csv": submissions.render_submission(
             context.competition, store.load(record)
         ),
     }
-    serializers: dict[str, Callable[[], bytes]] = {
-        **{name: path.read_bytes for name, path in files.items()},
-        **{name: partial(bytes, content) for name, content in contents.items()},
-    }
-    return predictions.write_exported_files(store.paths, output_directory, serializers)
+    return packaging.write_files(paths, output_directory, files)
+
+
+def _collect_records(
+    current_records: dict[str, PredictionRecord], record: PredictionRecord
+) -> list[PredictionRecord]:
+    """Return `record` and its members, recursively."""
+    trees = (_collect_records(current_records, current_records[name]) for name in record.members)
+    return [record, *(item for tree in trees for item in tree)]
+
+
+def _find_user_modules(root: Path) -> Iterator[Path]:
+    """Yield recipe.py and the workspace's modules that loading the recipe has imported."""
+    for name, module in list(sys.modules.items()):
+        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
+        if name != "__main__" and path.is_relative_to(root) and is_user_file(str(path)):
+            yield path
 
 
 def _build_plan(
@@ -108,48 +128,6 @@ def _format_readme(record: PredictionRecord, records: list[PredictionRecord]) ->
     return README_TEMPLATE.format(
         record=record, python_version=platform.python_version(), rows="\n".join(rows)
     )
-
-
-def _pin_requirements(records: list[PredictionRecord], module_paths: list[Path]) -> str:
-    """Pin the dependencies of oofkit, of the models and of the user's modules, transitively."""
-    libraries = {*_list_imports(module_paths)} | {
-        label.removeprefix("version of ")
-        for record in records
-        for label in record.key_components
-        if label.startswith("version of ")
-    }
-    pins = _resolve_versions(["oofkit"])
-    # Listing every distribution's modules takes a second, and most libraries are pinned already.
-    if libraries := libraries - pins.keys() - sys.stdlib_module_names - {"oofkit"}:
-        distributions = importlib.metadata.packages_distributions()
-        installed_names = {name for names in distributions.values() for name in names}
-        for library in libraries:
-            pins |= _resolve_versions(distributions.get(library, installed_names & {library}))
-    return "".join(f"{name}=={pins[name]}\n" for name in sorted(pins.keys() - {"oofkit"}))
-
-
-def _resolve_versions(names: Iterable[str]) -> dict[str, str]:
-    """Return the versions of the installed distributions among `names` and their dependencies."""
-    from packaging.requirements import Requirement
-    from packaging.utils import canonicalize_name
-
-    pending = list(map(Requirement, names))
-    pins: dict[str, str] = {}
-    visited = set()
-    while pending:
-        requirement = pending.pop()
-        name = canonicalize_name(requirement.name)
-        for extra in {"", *requirement.extras}:
-            distribution = next(iter(importlib.metadata.distributions(name=name)), None)
-            if distribution and (name, extra) not in visited:
-                visited.add((name, extra))
-                # A local version, such as +cpu, is not on the package index.
-                pins[name] = distribution.version.partition("+")[0]
-                dependencies = map(Requirement, distribution.requires or ())
-                pending += (
-                    d for d in dependencies if not d.marker or d.marker.evaluate({"extra": extra})
-                )
-    return pins
 
 
 def _list_imports(module_paths: list[Path]) -> Iterable[str]:

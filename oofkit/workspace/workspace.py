@@ -6,9 +6,9 @@ The other packages load their modules on first use, so reading the leaderboard i
 import logging
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import fields, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, Self
@@ -17,7 +17,7 @@ import oofkit.competition
 import oofkit.models
 import oofkit.report
 import oofkit.store
-from oofkit import ensembles, evaluation, execution, kaggle, search, submissions, training
+from oofkit import ensembles, execution, kaggle, search, submissions, training
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.metrics import Metric
 from oofkit.workspace.context import ContextCache, WorkspaceContext, upgrade_workspace
@@ -525,17 +525,8 @@ class Workspace:
         DataFrame
             The submission's columns, with one row per input row, in the input's order.
         """
-        competition = self.competition
-        store = self._context.store
-        record = self._selection.resolve_record(name)
-        rows = competition.parse_rows(Path(frame) if isinstance(frame, str) else frame)
-        with self._create_trainer() as trainer:
-            values = training.Predictor(trainer).predict(record, rows)
-        evaluator = competition.evaluator
-        post_processor = evaluation.PostProcessor.fit(evaluator, store.load(record).oof)
-        table = submissions.build_submission_table(
-            rows.submission_schema, evaluator.targets, evaluator.metric, post_processor, values
-        )
+        solution = self._load_solution(name)
+        table = solution.predict_rows(solution.parse_rows(frame))
         if output is not None:
             serializers = {Path(output).name: partial(submissions.serialize_submission, table)}
             oofkit.store.write_exported_files(self._paths, Path(output).parent, serializers)
@@ -574,10 +565,15 @@ class Workspace:
         self._selection.prepare_upload(name)
         if notebook:
             record = self._selection.resolve_record(name)
-            with self._create_trainer() as trainer:
-                return submissions.submit_notebook(
-                    trainer, record, message, allow_duplicate=again, timeout_seconds=wait
-                )
+            return submissions.submit_notebook(
+                self.competition,
+                self._context.store,
+                record,
+                partial(self._load_solution, record.name),
+                message,
+                allow_duplicate=again,
+                timeout_seconds=wait,
+            )
         return submissions.upload_submission(
             self.competition,
             submissions.SubmissionFile(self._paths),
@@ -708,6 +704,24 @@ class Workspace:
         competition = self._cache.read_competition()
         return oofkit.store.export_predictions(competition, store, records, Path(folder), format)
 
+    def export_solution(self, output_directory: str | Path, name: str | None = None) -> list[Path]:
+        """Write a record's fitted solution, which `load_solution` runs without a workspace.
+
+        Parameters
+        ----------
+        output_directory : str or Path
+            Receives the models, the files and pretrained weights in use, and pinned versions.
+        name : str, optional
+            The record; the selection by default.
+
+        Returns
+        -------
+        list of Path
+            The files written.
+        """
+        files = submissions.list_solution_files(self._load_solution(name))
+        return submissions.write_files(self._paths, Path(output_directory), files)
+
     def export_reproduction(
         self, output_directory: str | Path, name: str | None = None
     ) -> list[Path]:
@@ -791,7 +805,22 @@ class Workspace:
     def _create_trainer(self) -> training.Trainer:
         context = self._context
         features = context.recipe.features
+        submissions.CompetitionSnapshot.from_competition(context.competition).save(context.store)
         return training.Trainer(context.competition, context.store, features, self._compute)
+
+    def _load_solution(self, name: str | None) -> submissions.FittedSolution:
+        """Return the solution of the record `name`, or of the selection."""
+        store = self._cache.find_store()
+        snapshot = store and submissions.CompetitionSnapshot.load(store)
+        record = store and snapshot and _find_current_record(store, name)
+        if not (store and snapshot and record):
+            store = self._context.store
+            snapshot = submissions.CompetitionSnapshot.from_competition(self.competition)
+            snapshot.save(store)
+            record = _find_edited_record(store, name) or self._selection.resolve_record(name)
+        with ExitStack() as stack:
+            get_trainer = cache(lambda: stack.enter_context(self._create_trainer()))
+            return submissions.FittedSolution.from_record(record, store, snapshot, get_trainer)
 
     def _create_ensemble_builder(self) -> training.EnsembleBuilder:
         context = self._context
@@ -860,6 +889,37 @@ class Workspace:
             search.TimedSearch(
                 trainer, builder, budget_seconds, start_time, update_submission
             ).run()
+
+
+def _find_current_record(
+    store: oofkit.store.PredictionStore, name: str | None
+) -> oofkit.store.PredictionRecord | None:
+    """Return the current record `name`, or without a name the one that submission.csv holds."""
+    records = store.get_current_records()
+    if name:
+        return records.get(name)
+    provenance = submissions.SubmissionFile(store.paths).get_provenance()
+    record = records.get(provenance.name) if provenance else None
+    return record if record and provenance and record.key == provenance.key else None
+
+
+def _find_edited_record(
+    store: oofkit.store.PredictionStore, name: str | None
+) -> oofkit.store.PredictionRecord | None:
+    """Return the record that has left the leaderboard only because recipe.py was edited."""
+    records = store.get_current_records()
+    if not (name or records):
+        provenance = submissions.SubmissionFile(store.paths).get_provenance()
+        name = provenance.name if provenance else None
+    if not name or name in records:
+        return None
+    recipe_keys = dict.fromkeys(record.recipe_key for record in store.iterate_records())
+    stores = (oofkit.store.PredictionStore(store.paths, store.context, key) for key in recipe_keys)
+    versions = [earlier.get_current_records().get(name) for earlier in stores]
+    record = next((version for version in store.list_versions(name) if version in versions), None)
+    if record:
+        logger.warning("%s predicts with the features that recipe.py had before an edit.", name)
+    return record
 
 
 def _resolve_candidate(

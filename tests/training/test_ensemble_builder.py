@@ -11,6 +11,7 @@ from oofkit.ensembles import Blend, HillClimbing, LinearStack, PostProcessing, X
 from oofkit.paths import WorkspacePaths
 from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training import EnsembleBuilder
+from oofkit.training.ensemble_builder import read_ensemble_artifact
 
 
 def make_builder(task="regression", metric=None, member_count=3):
@@ -35,9 +36,11 @@ def make_builder(task="regression", metric=None, member_count=3):
 
 
 def predict_test_rows(builder, record, rows):
-    members = builder.resolve_members(builder.list_required_members(record))
+    artifact = read_ensemble_artifact(builder.store, record) or builder.refit_artifact(record)
+    members = builder.resolve_members(artifact.required_names)
     predictions = {member.name: builder.store.load(member).test[rows] for member in members}
-    return builder.predict(record, predictions, builder.competition.test.iloc[rows])
+    table = builder.competition.test.iloc[rows].drop(columns="id")
+    return artifact.predict(predictions, table, builder.competition.evaluator.metric)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import io
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any, ClassVar, override
 
 from oofkit.errors import OofkitError
@@ -18,12 +19,22 @@ class TabICL(SklearnModel):
     name = "tabicl"
     library = "tabicl"
     extra = "pretrained"
-    loads_weights = True
     resources = ResourceProfile(memory_multiplier=1000, needs_isolated_process=True, min_gpu_rows=0)
     classifier_path = "tabicl.TabICLClassifier"
     regressor_path = "tabicl.TabICLRegressor"
     max_rows = 100_000
     defaults: ClassVar = {"n_estimators": 4, "batch_size": 1}
+
+    @classmethod
+    @override
+    def list_weight_files(cls) -> list[Path]:
+        from huggingface_hub import constants
+
+        repository = Path(constants.HF_HUB_CACHE, "models--jingang--TabICL")
+        revisions = (path.read_text() for path in repository.glob("refs/main"))
+        return [
+            path for revision in revisions for path in repository.glob(f"snapshots/{revision}/*")
+        ]
 
     @override
     def build_estimator(self, target: TrainingTarget, params: dict[str, Any]) -> Any:

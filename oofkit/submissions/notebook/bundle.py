@@ -1,158 +1,178 @@
-"""Archive the part of a workspace that predicts new rows, with oofkit's own source."""
+"""Archive a solution for the notebook, and refuse one that the hidden run would get wrong."""
 
-import glob
-import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import tempfile
 import zipfile
-from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from oofkit.competition import CompetitionFiles
-from oofkit.errors import OofkitError
+import pandas as pd
+
+from oofkit.competition import list_ingested_digests, open_table
+from oofkit.competition.readers import UNNAMED_COLUMN
+from oofkit.errors import OofkitError, format_list
 from oofkit.file_io import read_json
-from oofkit.store import PredictionRecord, PredictionStore
-from oofkit.user_code import is_user_file
+from oofkit.hashing import digest_file
+from oofkit.store import PredictionStore
+from oofkit.submissions.notebook import inference, script
+from oofkit.submissions.packaging import PackageFiles, list_input_files, read_content
+from oofkit.submissions.solution import ROOT_DIRECTORY_NAME, FittedSolution
+from oofkit.training.predictor import are_predictions_close
 
-PACKAGE_DIRECTORY = Path(__file__).parents[2]
-COMPRESSION_LEVEL = 1
-MAX_ERROR_LENGTH = 600
+COMPRESSION_LEVEL = 1  # Higher levels take several times as long, and gain little on pickles.
+MAX_ERROR_LENGTH = 600  # The last frames and the message of a traceback.
 INTERPRETER_VARIABLES = ("PATH", "PYTHONPATH", "LD_LIBRARY_PATH", "SYSTEMROOT")
-# Runs the command line, and then writes the names of the top-level modules that it imported.
-_TRACING_PROGRAM = """
-import json, pathlib, runpy, sys
-output_path = pathlib.Path(sys.argv.pop(1))
-preloaded_names = set(sys.modules)
-try:
-    runpy.run_module("oofkit", run_name="__main__")
-finally:
-    names = {name.partition(".")[0] for name in sys.modules.keys() - preloaded_names}
-    output_path.write_text(json.dumps(sorted(names)))
-"""
+CREDENTIAL_NAME_PATTERN = re.compile(
+    r"\.env(\..*|rc)?|.*\.(env|pem|key|p12|pfx)|[._]netrc|\.pypirc|\.pgpass|kaggle\.json"
+    r"|id_(rsa|ecdsa|ed25519)"
+    r"|(.*[._ -])?(credentials?|secrets?|passwords?|token|api[_-]?keys?|service[_-]account)"
+    r"(\.(json|toml|ya?ml|ini|cfg|txt|py))?",
+    re.IGNORECASE,
+)
 
 
-def list_bundle_files(
-    store: PredictionStore,
-    record: PredictionRecord,
-    models: list[PredictionRecord],
-    data_files: CompetitionFiles,
-) -> dict[str, Path | bytes]:
-    """Return the content, by archive name, that predicts with `record` from the fitted `models`."""
+def plan_inference(solution: FittedSolution, store: PredictionStore) -> inference.InferencePlan:
+    """Return what the notebook reads from Kaggle. Raise if the solution cannot be uploaded."""
     paths = store.paths
-    records = collect_records(store, record)
-    workspace_files = list_input_files(store, records, data_files)
-    files: dict[str, Path | bytes] = dict(list_package_files())
-    for item in records:
-        directory = paths.predictions_directory / item.name
-        # A member without weight keeps the ensemble current, and its saved models are not used.
-        is_used = item.members or any(item.key == model.key for model in models)
-        workspace_files += (directory / item.key).glob("**/*" if is_used else "*")
-        order_name = (directory / "order.json").relative_to(paths.root).as_posix()
-        files[f"workspace/{order_name}"] = json.dumps([item.key]).encode()
-    for path in filter(Path.is_file, workspace_files):
-        files[f"workspace/{path.relative_to(paths.root).as_posix()}"] = path
-    return files
-
-
-def list_input_files(
-    store: PredictionStore, records: list[PredictionRecord], data_files: CompetitionFiles
-) -> list[Path]:
-    """Return the settings, folds, data, modules and other files that `records` depend on."""
-    paths = store.paths
-    candidates = [
-        paths.settings_file,
-        paths.inferred_settings_file,
-        *paths.folds_directory.glob("*.npy"),
-        *(paths.data_directory / name for name in data_files.used_names),
-        *_find_user_modules(paths.root),
-        *find_input_files(store, records),
+    settings = solution.settings
+    records = [model.record for model in solution.predictor.models]
+    input_names = list_input_files(paths.root, (n for r in records for n in r.input_files))
+    if names := [n for n in input_names if CREDENTIAL_NAME_PATTERN.fullmatch(Path(n).name)]:
+        raise OofkitError(
+            f"Your code reads {format_list(names)}, which may hold credentials, so nothing was "
+            "uploaded. Stop reading it, or rename it if it holds none, and train again."
+        )
+    digests = list_ingested_digests(paths)
+    fixed_names = (settings.train, settings.original)
+    read_paths = [
+        name
+        for name in input_names
+        if Path(name).name in digests and Path(name).name not in fixed_names
     ]
-    return sorted(set(filter(Path.is_file, candidates)))
-
-
-def list_package_files() -> dict[str, Path]:
-    """Return oofkit's own files, by their paths from the package's parent directory."""
-    files = list_directory_files(PACKAGE_DIRECTORY)
-    return {f"oofkit/{name}": path for name, path in files.items()}
-
-
-def list_directory_files(directory: Path) -> dict[str, Path]:
-    """Return the files under `directory` by relative POSIX path, without bytecode caches."""
-    return {
-        path.relative_to(directory).as_posix(): path
-        for path in directory.rglob("*")
-        if path.is_file() and path.parent.name != "__pycache__"
+    if names := [name for name in read_paths if name in _list_recipe_files(store)]:
+        raise _make_frozen_file_error(names)
+    join_names = [join.file for join in settings.join if join.file in digests]
+    side_paths = [*read_paths, *(f"{paths.data_directory.name}/{name}" for name in join_names)]
+    if names := [n for n in side_paths if digest_file(paths.root / n) != digests[Path(n).name]]:
+        raise OofkitError(
+            f"{format_list(names)} differs from the competition's file, which the notebook would "
+            "read in its place. Nothing was uploaded. Give your version another name."
+        )
+    test_name = str(settings.test)
+    table_names = filter(None, (test_name, settings.sample))
+    checksums = {
+        name: digests.get(name) or digest_file(paths.data_directory / name) for name in table_names
     }
+    return inference.InferencePlan(checksums, join_names, read_paths)
 
 
-def write_archive(files: Mapping[str, Path | bytes], archive_path: Path) -> None:
+def write_archive(files: PackageFiles, archive_path: Path) -> None:
     """Write a zip archive whose bytes depend only on the names and contents of `files`."""
     with zipfile.ZipFile(archive_path, "w") as archive:
         for name, source in sorted(files.items()):
-            content = source if isinstance(source, bytes) else source.read_bytes()
             archive.writestr(
-                zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED, COMPRESSION_LEVEL
+                zipfile.ZipInfo(name), read_content(source), zipfile.ZIP_DEFLATED, COMPRESSION_LEVEL
             )
 
 
-def verify_bundle(archive_path: Path, record_name: str, test_filename: str) -> list[str]:
-    """Predict the public test file from the archive, and return the modules that this imported."""
+def verify_bundle(
+    archive_path: Path, solution: FittedSolution, plan: inference.InferencePlan, expected: bytes
+) -> list[str]:
+    """Run the archive as the notebook does, on substitute files, and return the imported modules.
+
+    The run has an empty home directory and environment, and no network. It must write `expected`.
+    """
     with tempfile.TemporaryDirectory(dir=archive_path.parent) as temporary_directory:
         directory = Path(temporary_directory)
+        bundle_directory = directory / "bundle"
         with zipfile.ZipFile(archive_path) as archive:
-            archive.extractall(directory)
-        modules_path = directory / "modules.json"
-        arguments = [f"data/{test_filename}", "--name", record_name, "--output", "../output.csv"]
+            archive.extractall(bundle_directory)
+        mount_directory = directory / "mount"
+        _write_substitute_files(solution, plan, mount_directory)
+        output_path = directory / "submission.csv"
+        report_path = directory / "report.json"
+        (directory / "home").mkdir()
+        inherited = {name: os.environ[name] for name in INTERPRETER_VARIABLES if name in os.environ}
+        arguments = [mount_directory, output_path, report_path]
         process = subprocess.run(
-            [sys.executable, "-P", "-c", _TRACING_PROGRAM, modules_path, "predict", *arguments],
-            cwd=directory / "workspace",
-            env=_make_notebook_environment(directory),
+            script.make_command(Path(sys.executable), bundle_directory, arguments),
+            cwd=directory / "home",
+            env=inherited | script.make_environment(directory / "home"),
             capture_output=True,
-            text=True,
+            encoding="utf-8",
             errors="replace",
         )
         if process.returncode:
-            raise OofkitError(
-                f"A copy of the workspace could not predict with {record_name}, without your home "
-                "directory and environment variables, so nothing was "
-                f"uploaded: {process.stderr.strip()[-MAX_ERROR_LENGTH:]}"
+            raise _make_verification_error(solution, process.stderr.strip()[-MAX_ERROR_LENGTH:])
+        report = read_json(report_path)
+        root = bundle_directory / ROOT_DIRECTORY_NAME
+        read_paths = set(map(Path, report["input_files"]))
+        if names := [name for name in plan.read_paths if root / name not in read_paths]:
+            raise _make_frozen_file_error(names)
+        if paths := [p for p in read_paths if p.is_file() and not p.is_relative_to(directory)]:
+            raise _make_verification_error(
+                solution, f"it reads {format_list(paths)}. Use a path relative to recipe.py."
             )
-        return list(read_json(modules_path))
+        (directory / "expected.csv").write_bytes(expected)
+        if not _are_submissions_close(output_path, directory / "expected.csv"):
+            raise _make_verification_error(
+                solution,
+                "its predictions differ from the stored ones. Check that your code reads no "
+                "environment variable, clock or unseeded random numbers, and train again.",
+            )
+        return list(report["modules"])
 
 
-def _make_notebook_environment(home: Path) -> dict[str, str]:
-    """Return an environment without the user's caches and variables, as the notebook has."""
-    inherited = {name: os.environ[name] for name in INTERPRETER_VARIABLES if name in os.environ}
-    return inherited | {"HOME": str(home), "USERPROFILE": str(home), "HF_HUB_OFFLINE": "1"}
+def _write_substitute_files(
+    solution: FittedSolution, plan: inference.InferencePlan, mount_directory: Path
+) -> None:
+    """Copy the competition's files. The test rows are reversed if the sample has their ids."""
+    settings = solution.settings
+    root = solution.predictor.root
+    mount_directory.mkdir()
+    data_paths = [root / "data" / name for name in (*plan.checksums, *plan.join_names)]
+    for path in (*data_paths, *(root / name for name in plan.read_paths)):
+        shutil.copyfile(path, mount_directory / path.name)
+    test = open_table(mount_directory / str(settings.test), settings).with_unnamed_column()
+    is_read = any(Path(name).name == test.name for name in plan.read_paths)
+    sample_path = mount_directory / str(settings.sample)
+    is_text = {test.path.suffix, sample_path.suffix} <= {".csv", ".tsv"} and not settings.encoding
+    if is_text and not is_read and inference.list_sample_ids(solution):
+        frame = test.read(string_columns=test.columns).to_pandas()[::-1]
+        frame = frame.rename(columns={UNNAMED_COLUMN: test.unnamed_header})
+        frame.to_csv(test.path, sep=test.delimiter, index=False)
+        with sample_path.open("a") as file:  # A blank line makes it count as replaced.
+            file.write("\n")
 
 
-def collect_records(store: PredictionStore, record: PredictionRecord) -> list[PredictionRecord]:
-    """Return `record` and its members, recursively."""
-    current_records = store.get_current_records() if record.members else {}
-    members = (current_records[name] for name in record.members)
-    return [record, *(item for member in members for item in collect_records(store, member))]
+def _are_submissions_close(path: Path, expected_path: Path) -> bool:
+    actual, expected = (pd.read_csv(item, keep_default_na=False) for item in (path, expected_path))
+    return actual.shape == expected.shape and all(
+        are_predictions_close(actual[name].to_numpy(), column.to_numpy())
+        if column.dtype.kind == "f" and actual[name].dtype.kind in "if"
+        else actual[name].equals(column)
+        for name, column in expected.items()
+    )
 
 
-def _find_user_modules(root: Path) -> Iterator[Path]:
-    """Yield recipe.py and the workspace's modules that loading the recipe has imported."""
-    for name, module in list(sys.modules.items()):
-        path = Path(getattr(module, "__dict__", {}).get("__file__") or "")
-        if name != "__main__" and path.is_relative_to(root) and is_user_file(str(path)):
-            yield path
-
-
-def find_input_files(store: PredictionStore, records: list[PredictionRecord]) -> Iterator[Path]:
-    """Yield the files that user code read for `records`. Refuse one outside the workspace."""
+def _list_recipe_files(store: PredictionStore) -> PackageFiles:
     root = store.paths.root
-    for input_files in (store.recipe_files, *(record.input_files for record in records)):
-        for name in input_files:
-            matches = [name] if (root / name).is_file() else glob.glob(name, root_dir=root)  # noqa: PTH207
-            for path in (root / match for match in matches):
-                if ".." in path.parts or not path.is_relative_to(root):
-                    raise OofkitError(
-                        f"Your code reads {path}, which is outside the workspace. Move the file "
-                        f"into {root}, read it by a path relative to recipe.py, and retrain."
-                    )
-                yield path
+    return list_input_files(root, (n for n in store.recipe_files if Path(n).is_relative_to(root)))
+
+
+def _make_frozen_file_error(names: list[str]) -> OofkitError:
+    return OofkitError(
+        f"Your code reads {format_list(names)} only on import or in fit(), so the notebook would "
+        "miss the version of the hidden run. Nothing was uploaded. Read it inside a feature "
+        "function, or if it never changes, read a copy under another name."
+    )
+
+
+def _make_verification_error(solution: FittedSolution, reason: str) -> OofkitError:
+    return OofkitError(
+        f"{solution.name} failed without your workspace, home directory, environment variables and "
+        f"network, as it would on Kaggle, so nothing was uploaded: {reason}"
+    )

@@ -16,13 +16,14 @@ from pathlib import Path
 from typing import Any
 
 from oofkit.errors import OofkitError, format_exception
+from oofkit.features.serialization import PYTHON_VERSION
 from oofkit.hashing import compute_digest
-from oofkit.submissions.notebook.bundle import list_directory_files, write_archive
+from oofkit.submissions.notebook.bundle import MAX_ERROR_LENGTH, write_archive
+from oofkit.submissions.packaging import find_distributions, list_directory_files, pin_distributions
 
 # Increment when the archive's layout changes, so that no earlier upload is reused.
 RUNTIME_FORMAT = 1
-PYTHON_VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-GLIBC_VERSION = "2.28"
+GLIBC_VERSION = "2.28"  # The oldest that the wheels of NumPy, Arrow and XGBoost support.
 CONDA_CHANNEL = "conda-forge"
 CONDA_SPECS = (
     f"python {PYTHON_VERSION}.* *_cp{PYTHON_VERSION.replace('.', '')}",
@@ -32,7 +33,6 @@ CONDA_SPECS = (
 )
 # XGBoost requires these 300 MB for multi-GPU training only.
 MULTI_GPU_DISTRIBUTIONS = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
-MAX_ERROR_LENGTH = 600
 
 
 def check_packaging_tools() -> None:
@@ -43,25 +43,15 @@ def check_packaging_tools() -> None:
         )
 
 
-def resolve_requirements(module_names: Iterable[str]) -> list[str]:
-    """Return the pinned Linux requirements for importing `module_names`, at installed versions."""
-    distributions_by_module = importlib.metadata.packages_distributions()
-    names = {
-        name
-        for module_name in set(module_names) - {"oofkit"}
-        for name in distributions_by_module.get(module_name, ())
-    }
-    # The first distribution on sys.path wins. A local version, such as +cpu, is not on PyPI.
-    constraints = {
-        item.name.lower(): f"{item.name}=={item.version.partition('+')[0]}"
-        for item in reversed(list(importlib.metadata.distributions()))
-    }
+def resolve_requirements(libraries: Iterable[str]) -> list[str]:
+    """Return the pinned Linux requirements of modules or distributions, at installed versions."""
+    names = find_distributions(libraries)
     output = _run_uv(
         ["compile", "--no-header", "--no-annotate"],
         {
             "": sorted(names),
-            "--constraints": constraints.values(),
-            "--excludes": () if "torch" in names else MULTI_GPU_DISTRIBUTIONS,
+            "--constraints": pin_distributions(names),
+            "--excludes": MULTI_GPU_DISTRIBUTIONS,
         },
     )
     return output.split()
@@ -125,6 +115,8 @@ def _run_uv(arguments: list[str], file_options: Mapping[str, Iterable[str]]) -> 
     """Run `uv pip` for Kaggle's platform. Each of `file_options` receives a file of its lines."""
     command = [
         *(sys.executable, "-m", "uv", "pip", *arguments),
+        # PyPI's build of PyTorch needs gigabytes of NVIDIA libraries, and the notebook has no GPU.
+        *("--torch-backend", "cpu"),
         *("--quiet", "--only-binary", ":all:", "--python", sys.executable),
         *("--python-platform", f"x86_64-manylinux_{GLIBC_VERSION.replace('.', '_')}"),
     ]

@@ -3,8 +3,8 @@
 It runs offline on Kaggle's own Python, so it uses only the standard library of Python 3.12.
 """
 
-import hashlib
 import os
+import shutil
 import subprocess
 import tempfile
 import zipfile
@@ -13,36 +13,53 @@ from typing import Any
 
 # Notebooks start in /kaggle/working, and their inputs are mounted under /kaggle/input.
 INPUT_DIRECTORY = Path("../input")
+PROGRAM = """import sys
+sys.path.insert(0, sys.argv[1])
+from oofkit.submissions.notebook.inference import run_inference
+run_inference(*sys.argv[1:])
+"""
 
 
 def find_input_directory(slug: str) -> Path:
     """Return the mount point of a dataset or competition. Its depth varies between images."""
-    for pattern in (slug, f"competitions/{slug}", f"datasets/*/{slug}"):
-        for directory in INPUT_DIRECTORY.glob(pattern):
+    for prefix in ("", "competitions/", "datasets/*/", "*/"):
+        for directory in INPUT_DIRECTORY.glob(f"{prefix}{slug}/", case_sensitive=False):
             return directory.resolve()
     raise FileNotFoundError(f"The input {slug} is not attached to this notebook.")
 
 
-def find_data_file(directory: Path, filename: str) -> Path | None:
-    """Return the least nested file named `filename`."""
-    paths = (path for prefix in ("", "*/", "*/*/") for path in directory.glob(prefix + filename))
-    return next(filter(Path.is_file, paths), None)
-
-
-def check_joined_files(directory: Path, checksums: dict[str, str]) -> None:
-    """Raise if Kaggle replaced a side table, since the models would read the bundled version."""
-    for filename, checksum in checksums.items():
-        if path := find_data_file(directory, filename):
-            with path.open("rb") as file:
-                if not hashlib.file_digest(file, "sha256").hexdigest().startswith(checksum):
-                    raise ValueError(f"{filename} differs from the workspace's copy.")
-
-
 def extract_dataset(slug: str, output_directory: Path) -> Path:
     """Extract the one archive of the dataset `slug`, and return `output_directory`."""
-    with zipfile.ZipFile(next(find_input_directory(slug).glob("*.bin"))) as archive:
+    directory = find_input_directory(slug)
+    (path, *other_paths) = directory.iterdir()
+    if other_paths or path.is_dir():  # Kaggle has extracted it.
+        shutil.copytree(
+            directory if other_paths else path, output_directory, copy_function=shutil.copyfile
+        )
+        for copied_directory in output_directory.glob("**/"):
+            copied_directory.chmod(0o755)
+        return output_directory
+    with zipfile.ZipFile(path) as archive:
         archive.extractall(output_directory)
     return output_directory
+
+
+def make_command(python: Path, bundle_directory: Path, arguments: list[Path]) -> list[str]:
+    """Return the command that calls `run_inference` of the bundle's own copy of oofkit."""
+    return [
+        str(python),
+        "-P",
+        "-X",
+        "utf8",
+        "-c",
+        PROGRAM,
+        *map(str, [bundle_directory, *arguments]),
+    ]
+
+
+def make_environment(home: Path) -> dict[str, str]:
+    """Return the variables of that command. Kaggle's own would configure another Python."""
+    return {"HOME": str(home), "USERPROFILE": str(home), "HF_HUB_OFFLINE": "1"}
 
 
 def install_python(runtime_directory: Path, prefix: Path) -> None:
@@ -62,12 +79,7 @@ def install_python(runtime_directory: Path, prefix: Path) -> None:
 
 def write_submission(config: dict[str, Any]) -> None:
     """Predict the competition's test file into submission.csv."""
-    data_directory = find_input_directory(config["competition"])
-    test_path = find_data_file(data_directory, config["test_filename"])
-    if test_path is None:
-        raise FileNotFoundError(f"{data_directory} has no {config['test_filename']}.")
-    check_joined_files(data_directory, config["joined_file_checksums"])
-    output_path = Path("submission.csv").resolve()
+    arguments = [find_input_directory(config["competition"]), Path("submission.csv").resolve()]
     with tempfile.TemporaryDirectory() as temporary_directory:
         root = Path(temporary_directory)
         runtime_directory = extract_dataset(config["runtime_dataset"], root / "runtime")
@@ -75,13 +87,12 @@ def write_submission(config: dict[str, Any]) -> None:
         prefix = root / "python"
         install_python(runtime_directory, prefix)
         site_packages = prefix / "lib" / f"python{config['python_version']}" / "site-packages"
-        for path in [*(runtime_directory / "site-packages").iterdir(), bundle_directory / "oofkit"]:
+        for path in (runtime_directory / "site-packages").iterdir():
             path.rename(site_packages / path.name)
-        arguments = ["predict", str(test_path), "--name", config["record"], "--output", output_path]
+        search_paths = {"PATH": os.defpath, "LD_LIBRARY_PATH": str(prefix / "lib")}
         subprocess.run(
-            [prefix / "bin" / "python", "-I", "-X", "utf8", "-m", "oofkit", *arguments],
-            cwd=bundle_directory / "workspace",
-            # Kaggle's own variables configure its Python, and must not reach this one.
-            env={"HOME": str(root), "PATH": os.defpath, "LD_LIBRARY_PATH": str(prefix / "lib")},
+            make_command(prefix / "bin" / "python", bundle_directory, arguments),
+            cwd=root,
+            env=make_environment(root) | search_paths,
             check=True,
         )

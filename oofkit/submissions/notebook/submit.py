@@ -1,36 +1,40 @@
 """Upload the saved models and a runtime, run a notebook on them, and submit its version once."""
 
+import json
 import logging
 import re
 import tempfile
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from oofkit.competition import Competition, find_competition_files
+from oofkit.competition import Competition
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_json
 from oofkit.formatting import format_size
-from oofkit.hashing import compute_digest, digest_file
+from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.kaggle import KaggleDataset, KaggleNotebook, NotebookRunError
 from oofkit.store import PredictionRecord, PredictionStore
+from oofkit.submissions import packaging
 from oofkit.submissions.history import Submission
-from oofkit.submissions.notebook import bundle, runtime, script
-from oofkit.submissions.notebook.preflight import check_solution
-from oofkit.submissions.submission_file import Provenance
+from oofkit.submissions.notebook import bundle, inference, runtime, script
+from oofkit.submissions.solution import MANIFEST_FILENAME, PICKLE_FILENAME, FittedSolution
+from oofkit.submissions.submission_file import Provenance, render_submission
 from oofkit.submissions.upload import Submitter, make_submission
-from oofkit.training import Predictor, Trainer
 
 logger = logging.getLogger("oofkit")
 
-MAX_SLUG_LENGTH = 50
+MAX_SLUG_LENGTH = 50  # Kaggle's limit.
 PENDING_VERSION_FILENAME = "notebook.json"
 # Kaggle unpacks uploads that have an archive's extension, and limits the number of files.
 ARCHIVE_SUFFIX = ".bin"
 
 
 def submit_notebook(
-    trainer: Trainer,
+    competition: Competition,
+    store: PredictionStore,
     record: PredictionRecord,
+    load_solution: Callable[[], FittedSolution],
     message: str,
     *,
     allow_duplicate: bool,
@@ -42,10 +46,12 @@ def submit_notebook(
 
     Parameters
     ----------
-    trainer : Trainer
-        Provides the competition and the store, and refits a member that has no saved model.
+    competition, store
+        The workspace's data and records.
     record : PredictionRecord
         The model or ensemble to submit.
+    load_solution : callable
+        Returns the solution of `record`, and refits a member that has no saved model.
     message : str
         The description on Kaggle. If empty, the record's name and cross-validated score.
     allow_duplicate : bool
@@ -53,13 +59,13 @@ def submit_notebook(
     timeout_seconds : float
         How long to wait for each of: a dataset, the notebook's run, and the score.
     """
-    runtime.check_packaging_tools()
-    competition = trainer.competition
-    store = trainer.store
-    predictor = Predictor(trainer)
-    models = predictor.list_models(record)
-    check_solution(trainer, record, models)
     paths = store.paths
+    if paths.evaluation_api_marker.exists():
+        raise OofkitError(
+            "This competition is scored through its kaggle_evaluation server, which a notebook "
+            "that writes submission.csv does not start. Nothing was uploaded."
+        )
+    runtime.check_packaging_tools()
     submitter = Submitter(competition.settings.slug, paths)
     client = submitter.client
     content_digest = compute_digest("notebook", record.name, record.key)
@@ -74,13 +80,14 @@ def submit_notebook(
         state_path = paths.get_state_file(PENDING_VERSION_FILENAME)
         state_key = compute_digest(notebook.reference, content_digest)
         match read_json(state_path):
-            case {"key": key, "version": int(version)} if key == state_key:
+            case {"key": key, "version": int(version)} if key == state_key and notebook.has_version(
+                version
+            ):
                 logger.info("Resuming with version %d of %s.", version, notebook.url)
             case _:
-                for model in models:
-                    predictor.load_pipelines(model)
+                expected = render_submission(competition, store.load(record))
                 version = _push_notebook(
-                    competition, store, record, models, notebook, timeout_seconds
+                    load_solution(), store, expected, notebook, timeout_seconds
                 )
                 write_json(state_path, {"key": state_key, "version": version})
         try:
@@ -101,32 +108,34 @@ def submit_notebook(
 
 
 def _push_notebook(
-    competition: Competition,
+    solution: FittedSolution,
     store: PredictionStore,
-    record: PredictionRecord,
-    models: list[PredictionRecord],
+    expected_submission: bytes,
     notebook: KaggleNotebook,
     timeout_seconds: float,
 ) -> int:
-    paths = store.paths
-    settings = competition.settings
-    data_files = find_competition_files(paths, settings)
-    with tempfile.TemporaryDirectory(dir=paths.state_directory) as directory:
+    settings = solution.settings
+    plan = bundle.plan_inference(solution, store)
+    files = packaging.list_solution_files(solution)
+    files[inference.PLAN_FILENAME] = json.dumps(vars(plan)).encode()
+    with tempfile.TemporaryDirectory(dir=store.paths.state_directory) as directory:
         models_path = Path(directory, "models" + ARCHIVE_SUFFIX)
         runtime_path = Path(directory, "runtime" + ARCHIVE_SUFFIX)
-        files = bundle.list_bundle_files(store, record, models, data_files)
         bundle.write_archive(files, models_path)
-        module_names = bundle.verify_bundle(models_path, record.name, data_files.test.name)
-        requirements = runtime.resolve_requirements(module_names)
+        module_names = bundle.verify_bundle(models_path, solution, plan, expected_submission)
+        # A worker's imports are not observed, and the mounted files may be in a 7z archive.
+        libraries = {*module_names, *packaging.list_solution_libraries(solution), "py7zr"}
+        requirements = runtime.resolve_requirements(libraries)
         create_dataset = partial(KaggleDataset, notebook.session, notebook.owner)
         runtime_dataset = create_dataset(
             f"oofkit-runtime-{runtime.compute_runtime_key(requirements)}"
         )
-        models_dataset = create_dataset(f"oofkit-models-{digest_file(models_path)}")
+        models_dataset = create_dataset(
+            f"oofkit-models-{_compute_solution_key(solution, files, expected_submission)}"
+        )
         descriptions = {
             runtime_dataset: f"Python {runtime.PYTHON_VERSION} and {len(requirements)} packages",
-            models_dataset: f"the saved models of {record.name}, the data and your recipe "
-            f"({format_size(models_path.stat().st_size)})",
+            models_dataset: f"the solution {solution.name}:{_describe_files(solution, files)}",
         }
         missing_datasets = [item for item in descriptions if item.fetch_status() is None]
         logger.warning(
@@ -153,14 +162,9 @@ def _push_notebook(
             raise _make_timeout_error(f"processing the dataset {dataset.reference}")
     config = {
         "competition": settings.slug,
-        "test_filename": data_files.test.name,
-        "joined_file_checksums": {
-            join.file: digest_file(paths.data_directory / join.file) for join in settings.join
-        },
         "runtime_dataset": runtime_dataset.slug,
         "models_dataset": models_dataset.slug,
         "python_version": runtime.PYTHON_VERSION,
-        "record": record.name,
     }
     source = f"{Path(script.__file__).read_text('utf-8')}\n\nwrite_submission({config!a})\n"
     version = notebook.push_private(
@@ -168,6 +172,34 @@ def _push_notebook(
     )
     logger.info("Waiting for version %d of %s.", version, notebook.url)
     return version
+
+
+def _compute_solution_key(
+    solution: FittedSolution, files: packaging.PackageFiles, submission: bytes
+) -> str:
+    """Return a digest that identifies the files. Equal solutions may have unequal pickles."""
+    digests = {
+        name: digest_bytes(packaging.read_content(source))
+        for name, source in files.items()
+        if name not in (PICKLE_FILENAME, MANIFEST_FILENAME)
+    }
+    keys = [model.record.key for model in solution.predictor.models]
+    return compute_digest(digests, keys, solution.settings, digest_bytes(submission))
+
+
+def _describe_files(solution: FittedSolution, files: packaging.PackageFiles) -> str:
+    """Return an indented line for each file, and one for oofkit's source."""
+    sizes = {
+        name: len(source) if isinstance(source, bytes) else source.stat().st_size
+        for name, source in files.items()
+    }
+    package_names = [name for name in sizes if name.startswith("oofkit/")]
+    sizes[f"oofkit/, its {len(package_names)} source files"] = sum(map(sizes.pop, package_names))
+    rows = "" if solution.predictor.stored_table is None else ", the train and test rows"
+    notes = {PICKLE_FILENAME: f": the fitted models{rows} and the code that they call"}
+    return "".join(
+        f"\n    {name} ({format_size(size)}){notes.get(name, '')}" for name, size in sizes.items()
+    )
 
 
 def _make_timeout_error(activity: str) -> OofkitError:
