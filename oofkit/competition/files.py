@@ -1,6 +1,7 @@
 """Identify a competition's train, test and sample files."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -67,10 +68,10 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
         *role_names.values(),
         settings.original,
         settings.folds and settings.folds.file,
-        *(join.file for join in settings.join),
+        *settings.side_filenames,
     }
-    stems = {_get_stem(name) for name in used_names if isinstance(name, str)}
-    unused_names = [n for n in names if _get_stem(n) not in stems and not n.endswith(".txt")]
+    stems = {get_stem(name) for name in used_names if isinstance(name, str)}
+    unused_names = [n for n in names if get_stem(n) not in stems and not n.endswith(".txt")]
     return CompetitionFiles(
         train, test, sample, sorted(n for n in used_names if isinstance(n, str)), unused_names
     )
@@ -96,13 +97,21 @@ def get_file_column(file: TableFile, name: str) -> str:
     return require_column(name, file.columns, f"column of {file.name}")
 
 
-def _get_stem(filename: str) -> str:
+def get_stem(filename: str) -> str:
+    """Return a file's name without its suffixes for the format and the compression."""
     return strip_compression(Path(filename)).stem
+
+
+def get_test_filename(filename: str, names: Iterable[str]) -> str | None:
+    """Return the one of `names` that has `test` where `filename` has `train`, if any."""
+    stem, count = re.subn("train(ing)?", "test", get_stem(filename).lower())
+    matches = (name for name in names if get_stem(name).lower().replace("testing", "test") == stem)
+    return next(matches, None) if count else None
 
 
 def _find_filename(role: str, names: list[str]) -> str | None:
     for pattern in _FILENAME_PATTERNS[role]:
-        matches = [name for name in names if re.fullmatch(pattern, normalize_name(_get_stem(name)))]
+        matches = [name for name in names if re.fullmatch(pattern, normalize_name(get_stem(name)))]
         if len(matches) > 1:
             raise OofkitError(
                 f"{' and '.join(matches[:4])} could each be the {role} table. "

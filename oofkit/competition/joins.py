@@ -1,205 +1,561 @@
-"""Left-join side tables on their declared keys, without changing the row count."""
+"""Add a side table's columns or aggregates to rows, without changing their count or order."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.files import get_file_column
+from oofkit.arrays import Array
+from oofkit.competition.aggregates import Aggregate, History, choose_aggregates, compute_aggregates
+from oofkit.competition.files import get_stem
 from oofkit.competition.readers import (
     ColumnType,
     FrameTable,
-    SourceTable,
     TableFile,
     build_typed_frame,
     read_source_table,
     require_column,
     resolve_column_name,
-    strip_compression,
 )
 from oofkit.competition.readers.column_types import ColumnCells, infer_string_type
 from oofkit.competition.readers.typed_frame import concatenate_columns, to_frame
+from oofkit.competition.settings import JoinSettings
 from oofkit.errors import OofkitError, format_list
+from oofkit.evaluation import CVPlan
+from oofkit.hashing import digest_bytes
+from oofkit.paths import SETTINGS_FILENAME
 
 ROW_COUNT_COLUMN = "rows"
+PREVIEW_KEYS = 100  # A few keys show that most columns vary within a key.
+_TYPE_NAMES = {"O": "text", "M": "dates", "b": "booleans"}
+
+
+@dataclass(frozen=True, eq=False)
+class SideFile:
+    """A side table's typed rows, the types that new rows get, and notes for the run summary."""
+
+    frame: pd.DataFrame
+    column_types: Mapping[str, ColumnType]
+    notes: list[str]
+
+    @classmethod
+    def read(cls, files: Sequence[TableFile], date_order: str | None) -> list[Self]:
+        """Read one file, or those for train and for test, whose shared columns get one type."""
+        first, last = files[0], files[-1]
+        names = [name for name in first.columns if resolve_column_name(name, last.columns)]
+        if not names:
+            raise OofkitError(f"{first.name} and {last.name} share no column. Check their headers.")
+        sources = [read_source_table(file, names) for file in files]
+        typed = build_typed_frame(sources, names, date_order)
+        notes = list(typed.notes)
+        if omitted_names := [name for name in first.columns if name not in names]:
+            notes.append(f"Not in {last.name}, so not joined: {format_list(omitted_names)}.")
+        count = len(sources[0].table)
+        parts = typed.frame.iloc[:count], typed.frame.iloc[count:].reset_index(drop=True)
+        return [cls(part, typed.column_types, notes) for part in parts[: len(files)]]
+
+    def replace_rows(self, file: TableFile, date_order: str | None) -> Self:
+        """Return another version of the table, read with the same types."""
+        names = list(self.column_types)
+        source = read_source_table(file, names)
+        if missing_names := [name for name in names if not source.column_names[name]]:
+            raise OofkitError(
+                f"{file.name} lacks the column {format_list(missing_names, 10)}, which this side "
+                "table had in training. Add it."
+            )
+        typed = build_typed_frame([source], names, date_order, self.column_types)
+        return replace(self, frame=typed.frame, notes=typed.notes)
+
+
+type SideFiles = Mapping[str, SideFile]
+type Columns = dict[str | Aggregate, pd.Series]
+
+
+@dataclass(frozen=True, eq=False)
+class TrainingRows:
+    """The rows that a join is fitted on.
+
+    Attributes
+    ----------
+    table : DataFrame
+        The training rows, then the test rows, and then any others.
+    is_test : ndarray of shape (rows,)
+        The rows that read a join's `test_file`.
+    """
+
+    table: pd.DataFrame
+    is_test: Array
 
 
 @dataclass(frozen=True, eq=False)
 class SideTable:
-    """A loaded side table, which can be joined to any rows that have its key columns.
+    """A fitted join. It adds the same columns to any rows that have its `key_names`.
 
     Attributes
     ----------
-    source : SourceTable
-        The file's rows, with the keys as strings under the main table's names.
-    values : DataFrame
-        The typed columns other than the keys, one row per row of the file.
-    output_names : dict of str to str
-        The joined table's name for each column that is added.
+    settings : JoinSettings
+        The join, with the tables' spellings of the column names.
+    lookups : tuple of SideTable
+        The joins that add columns to the side rows first.
+    value_names : list of str
+        The side columns that are neither keys nor targets.
+    constant_names : list of str or None
+        The columns other than numbers that have one value per key. None for one row per key.
+    aggregates : list of Aggregate
+        The statistics other than those of `_summarize_keys`.
+    origin : float
+        No row sees side rows from this time on.
+    output_names : dict
+        The joined table's name for each column or aggregate that is added.
     """
 
-    source: SourceTable
-    key_names: list[str]
-    date_order: str | None
-    values: pd.DataFrame
-    output_names: dict[str, str]
-    column_types: dict[str, ColumnType]
+    settings: JoinSettings
+    lookups: tuple[SideTable, ...]
+    value_names: list[str]
+    constant_names: list[str] | None = None
+    aggregates: list[Aggregate] = field(default_factory=list)
+    origin: float = np.inf
+    output_names: dict[str | Aggregate, str] = field(default_factory=dict)
 
-    def replace_rows(self, file: TableFile) -> Self:
-        """Return the same join of another version of the file, read with the fitted types."""
-        key_columns = {name: get_file_column(file, name) for name in self.key_names}
-        value_names = list(self.column_types)
-        for name in value_names:
-            get_file_column(file, name)
-        source = read_source_table(file, value_names, list(key_columns.values()))
-        typed = build_typed_frame([source], value_names, self.date_order, self.column_types)
-        values = typed.frame.reindex(range(len(source.table)))
-        return replace(self, source=replace(source, column_names=key_columns), values=values)
+    @property
+    def key_names(self) -> list[str]:
+        """The columns that `join` reads from the rows."""
+        return [*self.settings.on, *filter(None, [self.settings.row_time])]
 
-    def join(self, table: pd.DataFrame) -> pd.DataFrame:
-        """Return `table` with the side table's columns. An unmatched row gets missing values."""
-        matches = self._match_rows(table)
-        return _append_columns(table, matches.columns, self.output_names)
+    def join(self, table: pd.DataFrame, files: SideFiles) -> pd.DataFrame:
+        """Return the test rows or new rows in `table`, with the side table's columns."""
+        side = self._read_side_rows(files, is_test=True)
+        cutoffs = _get_row_times(table, self.settings)
+        cutoffs = None if cutoffs is None else np.minimum(cutoffs, self.origin)
+        columns = self._compute_columns(_Match(self.settings, table, side, cutoffs))
+        return _append_columns(table, columns, self.output_names)
 
-    def _match_rows(self, table: pd.DataFrame) -> _Matches:
-        codes = self._encode_keys(table)
-        side_codes = codes[len(table) :]
-        values = self.values.set_axis(side_codes)[side_codes >= 0]
-        if not values.index.is_unique:
-            values = _aggregate_rows(values)
-        indices = values.index.get_indexer(codes[: len(table)])
-        arrow_indices = pa.array(indices, mask=indices < 0)
-        columns = {
-            str(name): concatenate_columns([pa.table({"": series})[0].take(arrow_indices)])
-            for name, series in values.items()
-        }
-        return _Matches(to_frame(columns), int((indices < 0).sum()))
+    def limit_to_origins(
+        self, rows: TrainingRows, files: SideFiles, plan: CVPlan
+    ) -> tuple[Self, pd.DataFrame]:
+        """Return a join and `rows.table` in which a row sees only what its forecast origin knew."""
+        times = _get_row_times(rows.table, self.settings)
+        if times is None:
+            return self, rows.table
+        origins, last_origin = _find_origins(times, plan)
+        side = self._read_side_rows(files, is_test=False)
+        matches = self._match_parts(rows, files, np.minimum(times, origins), side)
+        columns = self._compute_parts(rows, matches)
+        others = rows.table.drop(columns=list(self.output_names.values()))
+        table = _append_columns(others, columns, self.output_names)[rows.table.columns]
+        return replace(self, origin=last_origin), table
 
-    def _encode_keys(self, table: pd.DataFrame) -> np.ndarray:
-        """Return a code per key for the rows of `table` and then of the file; -1 if incomplete."""
-        sources = [
-            read_source_table(FrameTable(table[self.key_names]), self.key_names),
-            self.source,
-        ]
-        string_types = {
-            name: infer_string_type(
-                [ColumnCells(name, s.file, s.get_column(name)) for s in sources]
+    def _match_parts(
+        self, rows: TrainingRows, files: SideFiles, cutoffs: Array | None, side: pd.DataFrame
+    ) -> list[_Match]:
+        """Match all rows to `side`, or if test has its own file, the others and then test's."""
+        join = self.settings
+        if not join.test_file:
+            return [_Match(join, rows.table, side, cutoffs)]
+        parts = ((~rows.is_test, side), (rows.is_test, self._read_side_rows(files, is_test=True)))
+        return [
+            _Match(
+                join, rows.table[join.on][mask], part, None if cutoffs is None else cutoffs[mask]
             )
-            for name in self.key_names
-            if sources[0].get_column(name).type == pa.string()
-        }
-        keys = build_typed_frame(sources, self.key_names, self.date_order, string_types).frame
-        return np.asarray(keys.groupby(self.key_names, sort=False).ngroup().fillna(-1), np.int64)
+            for mask, part in parts
+        ]
+
+    def _compute_parts(self, rows: TrainingRows, matches: list[_Match]) -> Columns:
+        columns, *test_parts = map(self._compute_columns, matches)
+        for test_columns in test_parts:
+            order = rows.is_test.argsort(kind="stable").argsort()
+            for key, series in columns.items():
+                columns[key] = pd.concat([series, test_columns[key]]).take(order)
+                columns[key].index = pd.RangeIndex(len(order))
+        return columns
+
+    def _read_side_rows(self, files: SideFiles, *, is_test: bool) -> pd.DataFrame:
+        join = self.settings
+
+        def read_file(name: str) -> pd.DataFrame:
+            side = files[name].frame
+            for lookup in self.lookups:
+                is_train = bool(lookup.settings.test_file) and name != join.test_file
+                single = lookup.settings.model_copy(update={"test_file": None})
+                side = (replace(lookup, settings=single) if is_train else lookup).join(side, files)
+            return side
+
+        if not (is_test and join.test_file):
+            return read_file(join.file)
+        side = read_file(join.test_file)
+        if not join.time:
+            return side
+        # Test's history begins in train's file, unless test's file repeats that period.
+        earlier = read_file(join.file)
+        is_earlier = get_side_times(earlier, join.time) < np.nanmin(get_side_times(side, join.time))
+        return pd.concat([earlier[is_earlier], side], ignore_index=True)
+
+    def _compute_columns(self, match: _Match) -> Columns:
+        columns: Columns = {}
+        if not self.settings.time:
+            values = match.side[self.value_names].set_axis(match.side_keys)[match.side_keys >= 0]
+            if self.constant_names is not None:
+                values = _summarize_keys(values, self.constant_names)
+            elif not values.index.is_unique:
+                raise OofkitError(
+                    f"{self.settings.file} had one row per {format_list(self.settings.side_keys)} "
+                    "in training, and now repeats one. Delete the repeated rows."
+                )
+            indices = values.index.get_indexer(match.keys)
+            arrow_indices = pa.array(indices, mask=indices < 0)
+            taken = {
+                str(name): concatenate_columns([pa.table({"": series})[0].take(arrow_indices)])
+                for name, series in values.items()
+            }
+            columns.update(to_frame(taken).items())
+        if self.aggregates:
+            results = compute_aggregates(self.aggregates, match.history, self._get_values(match))
+            columns |= {item: pd.Series(array[match.indices]) for item, array in results.items()}
+        return columns
+
+    def _get_values(self, match: _Match) -> pd.DataFrame:
+        """Return the columns to aggregate. A date becomes its distance from the side row's time."""
+        join = self.settings
+        excluded = {*(self.constant_names or ()), *join.time, join.order}
+        values = match.side[[name for name in self.value_names if name not in excluded]]
+        for name in [name for name in values if values[name].dtype.kind == "M"]:
+            days = to_time_numbers(values[name])
+            if match.side_times is not None:
+                days = days - match.side_times
+            # A later date, such as a closing date, was not known when the row was.
+            values[name] = np.where(days > 0, np.nan, days) if join.time else days
+        return values
 
 
-@dataclass(frozen=True)
-class _Matches:
-    columns: pd.DataFrame
-    unmatched_count: int
+class _Match:
+    """Rows and side rows with common key codes, and the `history` that the rows may see."""
+
+    def __init__(
+        self, join: JoinSettings, table: pd.DataFrame, side: pd.DataFrame, cutoffs: Array | None
+    ) -> None:
+        self.side = side
+        self.keys, self.side_keys = encode_keys(table[join.on], side[join.side_keys])
+        time_names = join.time or [name for name in [join.order] if name]
+        self.side_times = get_side_times(side, time_names) if time_names else None
+        self.has_dates = bool(time_names) and side[time_names[0]].dtype.kind == "M"
+        self._queried_keys = self.keys
+        self.indices: Any = slice(None)
+        if cutoffs is None:
+            self._queried_keys, self.indices = np.unique_inverse(self.keys)
+        elif self.has_dates and not np.any(np.mod(get_side_times(side, time_names), 1) > 0):
+            cutoffs = np.floor(cutoffs)  # A side row of the same day may be later.
+        self._cutoffs = cutoffs
+
+    @cached_property
+    def history(self) -> History:
+        return History(self.side_keys, self.side_times, self._queried_keys, self._cutoffs)
+
+    @cached_property
+    def has_unique_keys(self) -> bool:
+        return bool(np.bincount(self.side_keys[self.side_keys >= 0]).max(initial=0) <= 1)
+
+    @property
+    def is_matched(self) -> Array:
+        return (self.keys >= 0) & np.isin(self.keys, self.side_keys)
 
 
 @dataclass(frozen=True)
 class JoinedFrame:
-    """A joined table, notes for the run summary, and the side table for joining new rows."""
+    """A joined table, notes for the run summary, and the fitted join for new rows."""
 
     frame: pd.DataFrame
     notes: list[str]
     side_table: SideTable
 
 
-def join_side_table(
-    table: pd.DataFrame,
-    file: TableFile,
-    key_names: Sequence[str],
-    excluded_columns: Collection[str],
-    date_order: str | None = None,
+def fit_join(
+    join: JoinSettings,
+    rows: TrainingRows,
+    files: SideFiles,
+    target_names: Collection[str],
+    max_columns: int = 0,
 ) -> JoinedFrame:
-    """Add a side table's columns to `table`.
-
-    Several rows per key give their row count, the means of their numeric columns, and the other
-    columns that are constant within each key.
+    """Decide which columns a side table adds, and add them to `rows.table`.
 
     Parameters
     ----------
-    table : DataFrame of shape (rows, columns)
+    join : JoinSettings
+        The table, its keys and its time.
+    rows : TrainingRows
         The competition's typed rows.
-    file : TableFile
-        The side table.
-    key_names : sequence of str
-        Columns that both tables have.
-    excluded_columns : collection of str
-        Columns that must not be joined, such as the targets.
-    date_order : {"day-first", "month-first"}, optional
-        Order for dates whose values show none.
-
-    Returns
-    -------
-    JoinedFrame
-        Its frame has the rows of `table`, in the same order.
+    files : mapping of str to SideFile
+        The side tables, by filename.
+    target_names : collection of str
+        Columns that are never joined.
+    max_columns : int, default=0
+        The limit on the number of aggregates.
     """
-    if not key_names:
-        raise OofkitError(f"The join of {file.name} needs at least one column in `on`; got [].")
-    file_key_by_name = {
-        require_column(name, table.columns, f"column to join {file.name} on"): get_file_column(
-            file, name
-        )
-        for name in key_names
-    }
-    file_keys = list(file_key_by_name.values())
-    value_names = [
-        name
-        for name in file.columns
-        if name not in file_keys and not resolve_column_name(name, excluded_columns)
+    table = rows.table
+    side, lookups = fit_lookups(join, files, target_names)
+    join = _resolve_names(join, table, side)
+    names = join.columns or list(map(str, side))
+    names = [
+        n for n in names if n not in join.side_keys and not resolve_column_name(n, target_names)
     ]
-    source = read_source_table(file, value_names, file_keys)
-    typed = build_typed_frame([source], value_names, date_order)
-    side_table = SideTable(
-        source=replace(source, column_names=file_key_by_name),
-        key_names=list(file_key_by_name),
-        date_order=date_order,
-        values=typed.frame.reindex(range(len(source.table))),
-        output_names={},
-        column_types=typed.column_types,
-    )
-    matches = side_table._match_rows(table)
-    if matches.unmatched_count == len(table):
+    fitted = SideTable(join, lookups, names)
+    matches = fitted._match_parts(rows, files, _get_row_times(table, join), side)
+    match = matches[0]
+    if not match.is_matched.any():
         raise OofkitError(
-            f"No row of {file.name} matches on {format_list(file_key_by_name)}. "
-            "Check those columns."
+            f"No row of {join.file} matches on {format_list(join.on)}: "
+            f"{describe_mismatch(table[join.on], side[join.side_keys])}. Check those columns."
         )
-    output_names = {
-        name: f"{name} ({strip_compression(file.path).stem})" if name in table else name
-        for name, series in matches.columns.items()
-        if name not in table or not series.equals(table[name].reset_index(drop=True))
+    if join.time and not (match.history.stops > match.history.starts).any():
+        raise OofkitError(
+            f"No {format_list(join.time)} of {join.file} is before its row's {join.row_time}. If "
+            f"that table is known in advance, give its join `time = []` in {SETTINGS_FILENAME}."
+        )
+    is_lookup = not join.time and all(part.has_unique_keys for part in matches)
+    if not (is_lookup or join.time):
+        fitted = replace(fitted, constant_names=_list_constant_columns(match, names))
+    if not is_lookup and join.aggregates == "all":
+        aggregates = choose_aggregates(
+            match.history,
+            fitted._get_values(match),
+            has_dates=match.has_dates,
+            max_count=max_columns,
+        )
+        fitted = replace(fitted, aggregates=aggregates)
+    columns = fitted._compute_parts(rows, matches)
+    output_names = _name_outputs(columns, table, join, "days" if match.has_dates else "steps")
+    aggregates = [item for item in fitted.aggregates if item in output_names]
+    fitted = replace(fitted, aggregates=aggregates, output_names=output_names)
+    notes = _describe_join(fitted, side, sum(int((~part.is_matched).sum()) for part in matches))
+    return JoinedFrame(_append_columns(table, columns, output_names), notes, fitted)
+
+
+def fit_lookups(
+    join: JoinSettings, files: SideFiles, target_names: Collection[str]
+) -> tuple[pd.DataFrame, tuple[SideTable, ...]]:
+    """Return the rows of `join.file` with the columns of its nested joins, and those joins."""
+    side = files[join.file].frame
+    lookups = []
+    for lookup in join.join:
+        rows = TrainingRows(side, np.zeros(len(side), bool))
+        joined = fit_join(lookup, rows, files, target_names)
+        if joined.side_table.constant_names is not None:
+            raise OofkitError(
+                f"{lookup.file} must have one row per {format_list(lookup.side_keys)} to be joined "
+                f"to {join.file}, and repeats one. Change `join` in {SETTINGS_FILENAME}."
+            )
+        side = joined.frame
+        lookups.append(joined.side_table)
+    return side, tuple(lookups)
+
+
+def resolve_keys(join: JoinSettings, table: pd.DataFrame, side: pd.DataFrame) -> dict[str, Any]:
+    """Return `on` and `file_on` as the tables spell them, or raise."""
+    on = [require_column(name, table.columns, f"column to join {join.file} on") for name in join.on]
+    file_on = [require_column(n, side.columns, f"column of {join.file}") for n in join.side_keys]
+    return {"on": on, "file_on": file_on if file_on != on else []}
+
+
+def _resolve_names(join: JoinSettings, table: pd.DataFrame, side: pd.DataFrame) -> JoinSettings:
+    """Return `join` with the tables' spellings and a `row_time`, or raise."""
+
+    def resolve_side_names(names: Sequence[str]) -> list[str]:
+        return [require_column(name, side.columns, f"column of {join.file}") for name in names]
+
+    values: dict[str, Any] = resolve_keys(join, table, side) | {
+        "time": resolve_side_names(join.time),
+        "columns": resolve_side_names(join.columns),
+        "order": join.order and resolve_side_names([join.order])[0],
     }
-    notes = list(typed.notes)
-    if matches.unmatched_count:
-        notes.append(f"{matches.unmatched_count:,} rows have no match in {file.name}.")
-    if omitted_names := [name for name in value_names if name not in matches.columns]:
-        notes.append(
-            f"Not joined from {file.name}, since a key has several values that are not numbers: "
-            f"{format_list(omitted_names)}."
+    times = [side[name] for name in (*values["time"], values["order"]) if name]
+    if join.time:
+        dates = [name for name in table if table[name].dtype.kind == "M"]
+        name = join.row_time or resolve_column_name(join.time[0], table.columns)
+        if not name and len(dates) != 1:
+            raise OofkitError(
+                f"The join of {join.file} has a time, and train's own time could be "
+                f'{" or ".join(map(str, dates)) or "no column"}. Add row_time = "COLUMN" to that '
+                f"join in {SETTINGS_FILENAME}."
+            )
+        values["row_time"] = require_column(name or str(dates[0]), table.columns, "join.row_time")
+        times.append(table[values["row_time"]])
+    types = {f"{column.name} holds {_name_type(column)}": _name_type(column) for column in times}
+    if set(types.values()) not in (set(), {"dates"}, {"numbers"}):
+        raise OofkitError(
+            f"The times in the join of {join.file} must be all dates or all numbers, and "
+            f"{' while '.join(types)}. Correct the column, or `join` in {SETTINGS_FILENAME}."
         )
-    frame = _append_columns(table, matches.columns, output_names)
-    return JoinedFrame(frame, notes, replace(side_table, output_names=output_names))
+    return join.model_copy(update=values)
 
 
-def _aggregate_rows(values: pd.DataFrame) -> pd.DataFrame:
+def _name_outputs(
+    columns: Columns, table: pd.DataFrame, join: JoinSettings, unit: str
+) -> dict[str | Aggregate, str]:
+    """Return a new name for each column, except copies and aggregates that are constant."""
+    stem = get_stem(join.file).removeprefix("train_" * bool(join.test_file))
+    names: dict[str | Aggregate, str] = {}
+    used_names = set(table)
+    digests = set()
+    for key, series in columns.items():
+        if isinstance(key, Aggregate):
+            digest = digest_bytes(pd.util.hash_pandas_object(series, index=False).to_numpy().data)
+            is_constant = series.isna().all() or (series == series.iloc[0]).all()
+            if is_constant or digest in digests:
+                continue
+            digests.add(digest)
+            name = f"{key.get_name(unit)} ({stem})"
+        elif key in table and series.equals(table[key].reset_index(drop=True)):
+            continue
+        else:
+            name = f"{key} ({stem})" if key in table else key
+        while name in used_names:
+            name += f" by {'+'.join(join.on)}"
+        used_names.add(name)
+        names[key] = name
+    return names
+
+
+def _describe_join(fitted: SideTable, side: pd.DataFrame, unmatched_count: int) -> list[str]:
+    join = fitted.settings
+    keys = (a if a == b else f"{a} = {b}" for a, b in join.key_pairs)
+    text = f"Joined {' and '.join(filter(None, (join.file, join.test_file)))} on {', '.join(keys)}"
+    if join.join:
+        text += (
+            f", through {format_list(f'{item.file} on {"+".join(item.on)}' for item in join.join)}"
+        )
+    if join.time:
+        text += f", using rows whose {' and '.join(join.time)} precedes the row's {join.row_time}"
+    elif join.order:
+        text += f", in the order of {join.order} and without a time cutoff"
+    elif any(side[name].dtype.kind == "M" for name in (*join.side_keys, *fitted.value_names)):
+        text += ", as known in advance"
+    count = len(fitted.output_names)
+    notes = [f"{text}: {count:,} {'column' if count == 1 else 'columns'}."]
+    if unmatched_count:
+        notes.append(f"{unmatched_count:,} rows have no match in {join.file}.")
+    used_names = {*join.time, join.order, *fitted.output_names}
+    used_names |= {name for item in fitted.aggregates for name in (item.column, item.category)}
+    omitted_names = [name for name in fitted.value_names if name not in used_names]
+    if omitted_names and (join.time or fitted.constant_names is not None):
+        notes.append(f"No aggregate of {join.file} uses {format_list(omitted_names)}.")
+    return notes
+
+
+def _list_constant_columns(match: _Match, names: Sequence[str]) -> list[str]:
+    def is_constant(name: str, mask: Array) -> bool:
+        return not match.side[name][mask].groupby(match.side_keys[mask]).nunique().max() > 1
+
+    has_key = match.side_keys >= 0
+    is_preview = np.isin(match.side_keys, pd.unique(match.side_keys[has_key])[:PREVIEW_KEYS])
+    names = [name for name in names if match.side[name].dtype.kind in "OM"]
+    return [name for name in names if is_constant(name, is_preview) and is_constant(name, has_key)]
+
+
+def _summarize_keys(values: pd.DataFrame, constant_names: Sequence[str]) -> pd.DataFrame:
+    """Return each key's means and constants under their own names, and its row count."""
     groups = values.groupby(level=0)
-    means = groups.mean(numeric_only=True)
-    constant_names = [
-        name for name in values if name not in means and groups[name].nunique().max() <= 1
-    ]
     count_name = ROW_COUNT_COLUMN if ROW_COUNT_COLUMN not in values else f"{ROW_COUNT_COLUMN} count"
     constants = {name: groups[name].first() for name in constant_names}
-    return means.assign(**constants, **{count_name: groups.size()})
+    return groups.mean(numeric_only=True).assign(**constants, **{count_name: groups.size()})
 
 
 def _append_columns(
-    table: pd.DataFrame, columns: pd.DataFrame, output_names: dict[str, str]
+    table: pd.DataFrame,
+    columns: Columns,
+    output_names: Mapping[str | Aggregate, str],
 ) -> pd.DataFrame:
-    added = columns.reindex(index=range(len(table)), columns=list(output_names))
-    return pd.concat([table, added.rename(columns=output_names).set_axis(table.index)], axis=1)
+    added = {name: columns[key] for key, name in output_names.items()}
+    return pd.concat([table, pd.DataFrame(added, range(len(table))).set_axis(table.index)], axis=1)
+
+
+# Times
+
+
+def to_time_numbers(column: pd.Series) -> Array:
+    """Return dates as days, and numbers as they are, with NaN where one is missing."""
+    if column.dtype.kind == "M":
+        column = (column - pd.Timestamp(0).as_unit("s")) / pd.Timedelta(days=1).as_unit("s")
+    return column.to_numpy(float, na_value=np.nan)
+
+
+def _get_row_times(table: pd.DataFrame, join: JoinSettings) -> Array | None:
+    return to_time_numbers(table[join.row_time]) if join.row_time else None
+
+
+def get_side_times(side: pd.DataFrame, names: Sequence[str]) -> Array:
+    """Return the time from which each side row is known: the latest of its times."""
+    return np.max([to_time_numbers(side[name]) for name in names], axis=0)
+
+
+def _find_origins(times: Array, plan: CVPlan) -> tuple[Array, float]:
+    """Return the first time that each row's forecast does not know, and that of test.
+
+    Rows before the first fold get origins one fold apart, so that their side rows are as old.
+    """
+    steps: Any = plan.times
+    fold_ids = plan.fold_ids[0]
+    first_steps = pd.Series(steps).groupby(fold_ids).min().drop(-1, errors="ignore").to_numpy()
+    length = steps.max() + 1 - first_steps[-1]
+    first_steps = np.r_[np.arange(first_steps[0] - length, -length, -length)[::-1], first_steps]
+    origin_steps = first_steps[first_steps.searchsorted(steps, "right") - 1] - plan.gap
+    step_times = pd.Series(times[: len(steps)]).groupby(steps).min()
+    origins = step_times.to_numpy()[step_times.index.searchsorted(origin_steps)]
+    last_origin = float(step_times.max() + step_times.diff().min())
+    return np.r_[origins, np.full(len(times) - len(steps), last_origin)], last_origin
+
+
+# Keys
+
+
+def encode_keys(keys: pd.DataFrame, side_keys: pd.DataFrame) -> tuple[Array, Array]:
+    """Return a code for each row's key in both tables, with -1 if a part of it is missing."""
+    codes = None
+    for (_, column), (_, side_column) in zip(keys.items(), side_keys.items(), strict=True):
+        part = _encode_key_part(column, side_column)
+        if codes is not None:
+            is_complete = (codes >= 0) & (part >= 0)
+            part = np.where(is_complete, pd.factorize(codes * (part.max() + 1) + part)[0], -1)
+        codes = part
+    return part[: len(keys)], part[len(keys) :]
+
+
+def _encode_key_part(*columns: pd.Series) -> Array:
+    """Match the distinct values by reading them as one column of two files."""
+    codes, distinct = zip(*(pd.factorize(column) for column in columns), strict=True)
+    values, side_values = map(pd.Series, distinct)
+    kinds = values.dtype.kind + side_values.dtype.kind
+    if kinds == "MM" and any((part == part.dt.normalize()).all() for part in (values, side_values)):
+        values, side_values = values.dt.normalize(), side_values.dt.normalize()
+    elif kinds in ("Oi", "Of"):  # The side table has lost its leading zeros.
+        values = values.str.replace(r"^0+(\d+)$", r"\1", regex=True)
+    merged = np.full(len(values) + len(side_values), -1)
+    if len(values) and len(side_values):
+        frames = (part.to_frame("key") for part in (values, side_values))
+        sources = [read_source_table(FrameTable(frame), ["key"]) for frame in frames]
+        cells = [ColumnCells("key", source.file, source.get_column("key")) for source in sources]
+        types = {"key": infer_string_type(cells)} if kinds[0] == "O" else {}
+        merged = pd.factorize(build_typed_frame(sources, ["key"], None, types).frame["key"])[0]
+    parts = np.split(merged, [len(values)])
+    return np.concatenate([np.r_[part, -1][rows] for part, rows in zip(parts, codes, strict=True)])
+
+
+def describe_mismatch(keys: pd.DataFrame, side_keys: pd.DataFrame) -> str:
+    """Return why no key matches: the first part that shares no value, with its types."""
+    for name, side_name in zip(keys, side_keys, strict=True):
+        codes, side_codes = encode_keys(keys[[name]], side_keys[[side_name]])
+        if not np.isin(codes[codes >= 0], side_codes).any():
+            first, second = (
+                f"{_name_type(column)} such as {format_list(column.dropna().unique()[:2])}"
+                if column.count()
+                else "no value"
+                for column in (side_keys[side_name], keys[name])
+            )
+            return f"its {side_name} holds {first}, and {name} in train holds {second}"
+    return "the values never occur together"
+
+
+def _name_type(column: pd.Series) -> str:
+    return _TYPE_NAMES.get(column.dtype.kind, "numbers")

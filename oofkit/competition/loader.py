@@ -19,6 +19,7 @@ from oofkit.competition.files import (
 )
 from oofkit.competition.folds import FoldAssigner
 from oofkit.competition.ids import RequestedRows, join_ids, read_requested_rows
+from oofkit.competition.joins import TrainingRows
 from oofkit.competition.leakage import find_leaking_columns, select_original_rows
 from oofkit.competition.profiles import Profiles, profile_columns
 from oofkit.competition.readers import (
@@ -67,6 +68,7 @@ class _Inputs:
     metric: Metric
     sources: list[SourceTable]
     columns: list[str]
+    unused_names: list[str]
     targets: Targets
     train_ids: pa.Array
     test_ids: pa.Array
@@ -87,10 +89,16 @@ class CompetitionLoader:
         """Read and validate the competition. A `metric` overrides the one in the settings."""
         inputs = self._read_inputs(read_settings(self._paths), metric)
         targets = inputs.targets
-        table, row_parser, table_notes = build_table(
-            inputs.sources, inputs.columns, self._paths, inputs.settings
+        joined = build_table(
+            inputs.sources, inputs.columns, inputs.unused_names, self._paths, inputs.settings
         )
+        if "join" not in inputs.settings.model_fields_set:
+            self._inferred["join"] = [join.to_toml() for join in joined.joins] or None
+        table = joined.rows.table
+        row_parser = joined.row_parser
+        table_notes = list(joined.notes)
         settings = _resolve_column_settings(inputs.settings, table.columns)
+        settings = settings.model_copy(update={"join": joined.joins})
 
         is_labeled = ~np.isnan(targets.y).all(axis=1)
         is_original_labeled = ~np.isnan(targets.original_y).all(axis=1)
@@ -106,11 +114,15 @@ class CompetitionLoader:
         train_only = [name for name in inputs.columns if not inputs.sources[1].column_names[name]]
         profiles = profile_columns(table.iloc[:known_count].drop(columns=train_only), y)
         profiles, leak_notes = _exclude_leaking_columns(profiles, settings)
+        # A growing count would pass for a time, and a key's mean for a group.
+        aggregate_names = row_parser.aggregate_names
+        evidence = {name: profiles[name] for name in profiles if name not in aggregate_names}
         if not (settings.folds and (settings.folds.kind or settings.folds.file)):
-            evidence = table.iloc[:known_count][list(profiles)]
-            if name := find_assembled_time(evidence, profiles, y, settings.id):
+            rows = table.iloc[:known_count][list(evidence)]
+            if name := find_assembled_time(rows, evidence, y, settings.id):
                 table = append_date(table, name)
-                profiles |= profile_columns(table.iloc[:known_count][[name]], y)
+                evidence |= profile_columns(table.iloc[:known_count][[name]], y)
+                profiles |= evidence
         feature_names = _select_features(table, profiles, settings)
 
         classes = [list(map(normalize_unicode, task.classes)) for task in targets.tasks]
@@ -126,7 +138,13 @@ class CompetitionLoader:
             rows_key,
             self._backtests,
         )
-        validation = assigner.build_validation(profiles)
+        validation = assigner.build_validation(evidence)
+        if validation.cv_plan.is_backtest and any(join.time for join in joined.joins):
+            training_rows = TrainingRows(table, joined.rows.is_test[row_mask])
+            row_parser, table = row_parser.limit_to_origins(training_rows, validation.cv_plan)
+            table_notes.append(
+                "Side rows with a time count only if their forecast origin knew them."
+            )
         settings = settings.model_copy(update={"folds": validation.folds})
         evaluator = Evaluator(
             inputs.metric,
@@ -220,6 +238,7 @@ class CompetitionLoader:
             metric=metric,
             sources=[train, test, original] if original else [train, test],
             columns=columns,
+            unused_names=files.unused_names,
             targets=targets,
             train_ids=train_ids,
             test_ids=test_ids,
@@ -244,7 +263,7 @@ def _find_declared_metric(settings: Settings) -> Metric:
 def _select_columns(
     files: CompetitionFiles, targets: Collection[str], id_name: str | None, settings: Settings
 ) -> tuple[list[str], list[str]]:
-    """Return the columns to type, and notes on the columns and files that are not used.
+    """Return the columns to type, and notes on those that are not used.
 
     The columns are those of both tables, and those of train that the folds or weights need.
     """
@@ -259,8 +278,6 @@ def _select_columns(
         for file, absent_names in ((files.test, train_only), (files.train, test_only))
         if absent_names
     ]
-    if files.unused_names:
-        notes.append(f"Not used: {format_list(files.unused_names)}. `join` adds a side table.")
     if len(train_only) == len(names):
         raise OofkitError(
             f"{files.train.name} and {files.test.name} share no column. Check their headers."

@@ -22,6 +22,7 @@ _INEFFECTIVE_FOLD_FIELDS: dict[str | None, tuple[str, ...]] = {
     "group": ("group_duplicates", *_TIME_FIELDS),
     "time": ("seed", "repeats", "group_duplicates"),
 }
+_JOIN_PATTERN = re.compile(r"^\s*(?:join\s*=|\[\[join]])", re.MULTILINE)
 _HEADER_COMMENT = "# Edit any line. Inferred values are inferred again until you change them.\n"
 
 
@@ -103,15 +104,68 @@ class FoldSettings(_StrictModel):
 
 
 class JoinSettings(_StrictModel):
-    """A side table and its join keys."""
+    """A side table, its keys and its time."""
 
     file: str = Field(description="A side table in `data/`")
-    on: Names = Field(description="The columns that it shares with train and test")
+    test_file: str | None = Field(None, description="The same table for the test rows, if separate")
+    on: Names = Field(description="The key columns of train and test")
+    file_on: Names = Field([], description="The side table's names for them, if they differ")
+    time: Names = Field(
+        [], description="A row sees the side rows that are earlier in these; with `[]`, all of them"
+    )
+    row_time: str | None = Field(None, description="The column with each row's own time")
+    order: str | None = Field(None, description="Orders a key's side rows, without a cutoff")
+    columns: Names = Field([], description="The side columns to use; by default all")
+    aggregates: Literal["all", "mean"] = Field(
+        "all", description="`mean` gives only the count and the means, and infers no time"
+    )
+    join: list[JoinSettings] = Field([], description="Tables that add columns to the side rows")
+
+    @property
+    def side_keys(self) -> list[str]:
+        """The side table's key columns."""
+        return self.file_on or self.on
+
+    @property
+    def key_pairs(self) -> list[tuple[str, str]]:
+        """Each key column's name in the rows and in the side table."""
+        return list(zip(self.on, self.side_keys, strict=True))
+
+    @property
+    def filenames(self) -> list[str]:
+        """The files that this join and its nested ones read."""
+        nested_names = [name for join in self.join for name in join.filenames]
+        return [self.file, *filter(None, [self.test_file]), *nested_names]
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether the settings decide the cutoff, so that none is inferred."""
+        return self.aggregates == "mean" or bool(self.model_fields_set & {"time", "order"})
+
+    def to_toml(self) -> dict[str, Any]:
+        """Return the fields to write, with a single name in place of a list of one."""
+        values = self.model_dump(exclude_defaults=True)
+        for name in ("on", "file_on", "time"):
+            if len(values.get(name, ())) == 1:
+                values[name] = values[name][0]
+        if "time" in self.model_fields_set:
+            values.setdefault("time", [])
+        return values | ({"join": [join.to_toml() for join in self.join]} if self.join else {})
 
     @model_validator(mode="after")
-    def _require_keys(self) -> Self:
+    def _reject_conflicts(self) -> Self:
         if not self.on:
             raise ValueError(f"join.on must name at least one column of {self.file}; got [].")
+        if len(self.side_keys) != len(self.on):
+            raise ValueError(f"join.file_on must be as long as join.on; got {self.file_on}.")
+        if self.row_time and not self.time:
+            raise ValueError("join.row_time has no effect without join.time. Add or delete one.")
+        if self.time and self.order:
+            raise ValueError("join.order has no effect with join.time. Delete one.")
+        if self.aggregates == "mean" and (self.time or self.order):
+            raise ValueError('join.aggregates = "mean" takes no time or order. Delete it.')
+        if any(join.time or join.order or join.join for join in self.join):
+            raise ValueError(f"a join within that of {self.file} takes no time, order or join.")
         return self
 
 
@@ -153,12 +207,17 @@ class Settings(_StrictModel):
     folds: FoldSettings | None = Field(
         None, description="Chosen once, from how test relates to train"
     )
-    join: list[JoinSettings] = Field([], description="Side tables")
+    join: list[JoinSettings] = Field([], description="Side tables; `[]` joins none")
 
     @property
     def id_columns(self) -> list[str]:
         """The columns that make up the id, or none if the rows are numbered."""
         return self.id_from or ([self.id] if self.id else [])
+
+    @property
+    def side_filenames(self) -> list[str]:
+        """The files that the joins read."""
+        return list(dict.fromkeys(name for join in self.join for name in join.filenames))
 
     @property
     def train_columns(self) -> list[str]:
@@ -222,20 +281,16 @@ def write_settings(
     paths : WorkspacePaths
         The workspace.
     values : dict
-        New values by setting name. None or an empty list removes a setting.
+        New values by setting name. None removes a setting, as does an empty list but for `join`.
     is_inferred : bool, default=False
         Record the values as inferred, so that `read_settings` omits them until they are edited.
     """
     document = _read_document(paths)
-    previous_text = document.as_string()
     for name, value in values.items():
-        if value is None or value == []:
+        if value is None or (value == [] and name != "join"):
             document.pop(name, None)
         elif name not in document or document[name] != value:
-            # Inline, so that a line appended to the file does not become part of a table.
-            document[name] = tomlkit.inline_table() if isinstance(value, dict) else value
-            if isinstance(value, dict):
-                document[name].update(value)
+            document[name] = _to_inline_item(value)
     previous_inferred = read_json(paths.inferred_settings_file, {})
     if is_inferred:
         inferred = previous_inferred | values
@@ -243,8 +298,26 @@ def write_settings(
         inferred = {name: value for name, value in previous_inferred.items() if name not in values}
     if inferred != previous_inferred:
         write_json(paths.inferred_settings_file, inferred)
-    if document.as_string() != previous_text:
+    if document.as_string() != _read_text(paths):
         write_bytes(paths.settings_file, document.as_string().encode())
+
+
+def format_joins(joins: list[JoinSettings]) -> str:
+    """Return the lines of the setting `join`."""
+    return f"join = {_to_inline_item([join.to_toml() for join in joins]).as_string()}"
+
+
+def _to_inline_item(value: Any, *, is_nested: bool = False) -> Any:
+    """Return inline TOML, so that a line appended to the file does not become part of a table."""
+    if isinstance(value, dict):
+        table = tomlkit.inline_table()
+        table.update({key: _to_inline_item(item, is_nested=True) for key, item in value.items()})
+        return table
+    if not isinstance(value, list):
+        return value
+    array = tomlkit.array()
+    array.extend(map(_to_inline_item, value))
+    return array.multiline(not is_nested and any(isinstance(item, dict) for item in value))
 
 
 def _translate_validation_error(error: ValidationError) -> OofkitError:
@@ -270,11 +343,20 @@ def _translate_validation_error(error: ValidationError) -> OofkitError:
     )
 
 
-def _read_document(paths: WorkspacePaths) -> tomlkit.TOMLDocument:
+def _read_text(paths: WorkspacePaths) -> str:
     if not paths.settings_file.exists():
-        return tomlkit.parse(f"{_HEADER_COMMENT}workspace_format = {WORKSPACE_FORMAT}\n")
+        return f"{_HEADER_COMMENT}workspace_format = {WORKSPACE_FORMAT}\n"
+    return paths.settings_file.read_text("utf-8-sig")
+
+
+def _read_document(paths: WorkspacePaths) -> tomlkit.TOMLDocument:
     try:
-        return tomlkit.parse(paths.settings_file.read_text("utf-8-sig"))
+        text = _read_text(paths)
+        if len(_JOIN_PATTERN.findall(text)) > 1:
+            # The user's `join` replaces the inferred one, also if it was added as another line.
+            joins = read_json(paths.inferred_settings_file, {}).get("join") or []
+            text = text.replace(f"join = {_to_inline_item(joins).as_string()}\n", "", bool(joins))
+        return tomlkit.parse(text)
     except (TOMLKitError, UnicodeError) as error:
         raise OofkitError(
             f"{paths.settings_file} is not valid TOML: {error}. Correct that line."

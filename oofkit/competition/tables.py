@@ -10,9 +10,10 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.files import open_data_file, open_table
+from oofkit.competition.files import get_test_filename, open_data_file, open_table
 from oofkit.competition.ids import concatenate_ids
-from oofkit.competition.joins import SideTable, join_side_table
+from oofkit.competition.join_inference import complete_declared_joins, infer_joins
+from oofkit.competition.joins import SideFile, SideFiles, SideTable, TrainingRows, fit_join
 from oofkit.competition.readers import (
     UNNAMED_COLUMN,
     ColumnType,
@@ -23,13 +24,20 @@ from oofkit.competition.readers import (
     read_source_table,
     resolve_column_name,
 )
-from oofkit.competition.settings import Settings
+from oofkit.competition.settings import JoinSettings, Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.times import append_date, list_date_parts
 from oofkit.errors import OofkitError, format_list
+from oofkit.evaluation import CVPlan
 from oofkit.paths import WorkspacePaths
 
 logger = logging.getLogger("oofkit")
+
+# The limits on the aggregates are constants, so that every machine builds the same table.
+MAX_AGGREGATE_CELLS = 100_000_000  # 400 MB of float32, which each worker copies.
+MAX_AGGREGATES = 600  # A booster's time grows with its columns, and later aggregates add little.
+MIN_ROWS_PER_AGGREGATE = 10  # Further columns are selected by chance more than for their signal.
+MIN_AGGREGATES_PER_JOIN = 100  # The main statistics of ten columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,18 +55,31 @@ class RowParser:
 
     column_types: Mapping[str, ColumnType]
     side_tables: Sequence[SideTable]
+    side_files: SideFiles
+
+    @property
+    def aggregate_names(self) -> set[str]:
+        """The joined columns that are statistics of side rows."""
+        return {side.output_names[item] for side in self.side_tables for item in side.aggregates}
 
     def replace_tables(
         self, tables: Mapping[str, pd.DataFrame | Path], settings: Settings
     ) -> RowParser:
         """Return a parser that joins `tables` in place of the side tables of those file names."""
-        side_tables = [
-            side_table.replace_rows(_open_source(tables[join.file], settings))
-            if join.file in tables
-            else side_table
-            for join, side_table in zip(settings.join, self.side_tables, strict=True)
-        ]
-        return replace(self, side_tables=side_tables)
+        files = dict(self.side_files)
+        for name, table in tables.items():
+            file = _open_source(table, settings, name)
+            files[name] = files[name].replace_rows(file, settings.date_order)
+        return replace(self, side_files=files)
+
+    def limit_to_origins(self, rows: TrainingRows, plan: CVPlan) -> tuple[RowParser, pd.DataFrame]:
+        """Return a parser and a table whose time cutoffs are the origins of backtests."""
+        side_tables = []
+        for side_table in self.side_tables:
+            limited, table = side_table.limit_to_origins(rows, self.side_files, plan)
+            side_tables.append(limited)
+            rows = replace(rows, table=table)
+        return replace(self, side_tables=side_tables), rows.table
 
     def parse(
         self,
@@ -101,7 +122,7 @@ class RowParser:
         for note in chain(*typed.column_notes.values()):
             logger.warning("%s", note)
         for side_table in self.side_tables:
-            frame = side_table.join(frame)
+            frame = side_table.join(frame, self.side_files)
         frame = append_date(frame, time_name)
         row_count = len(source_table.table)
         _validate_row_count(frame, row_count, file.name)
@@ -125,32 +146,100 @@ class RowParser:
         return NewRows(frame, ids, schema)
 
 
+@dataclass(frozen=True, eq=False)
+class JoinedTable:
+    """A competition's typed and joined rows, their joins, a parser for new rows, and notes."""
+
+    rows: TrainingRows
+    joins: list[JoinSettings]
+    row_parser: RowParser
+    notes: list[str]
+
+
 def build_table(
-    sources: Sequence[SourceTable], columns: list[str], paths: WorkspacePaths, settings: Settings
-) -> tuple[pd.DataFrame, RowParser, list[str]]:
-    """Return the typed and joined rows of `sources`, a parser for new rows, and summary notes."""
+    sources: Sequence[SourceTable],
+    columns: list[str],
+    unused_names: list[str],
+    paths: WorkspacePaths,
+    settings: Settings,
+) -> JoinedTable:
+    """Type the rows of `sources`, and join the declared tables, or else any of `unused_names`."""
     typed = build_typed_frame(sources, columns, settings.date_order)
-    frame = typed.frame
+    is_test = np.repeat(np.arange(len(sources)) == 1, [len(source.table) for source in sources])
+    rows = TrainingRows(typed.frame, is_test)
+    known_count = len(sources[0].table) + len(sources[1].table)
+    known_rows = TrainingRows(typed.frame.iloc[:known_count], is_test[:known_count])
+    joins, files, reasons = _find_joins(known_rows, unused_names, paths, settings)
     notes = list(typed.notes)
-    side_tables = []
-    for join in settings.join:
-        file = open_data_file(paths, join.file, settings)
-        joined = join_side_table(frame, file, join.on, settings.target, settings.date_order)
-        frame = joined.frame
+    side_tables: list[SideTable] = []
+    row_count = len(is_test)
+    for index, join in enumerate(joins):
+        # Each join gets an equal part of what the earlier ones have left.
+        used_count = sum(len(side_table.aggregates) for side_table in side_tables)
+        join_count = len(joins) - index
+        useful_count = min(len(sources[0].table) // MIN_ROWS_PER_AGGREGATE, MAX_AGGREGATES)
+        max_columns = min(
+            max((useful_count - used_count) // join_count, MIN_AGGREGATES_PER_JOIN),
+            max(MAX_AGGREGATE_CELLS // row_count - used_count, 0) // join_count,
+        )
+        joined = fit_join(join, rows, files, settings.target, max_columns)
+        rows = replace(rows, table=joined.frame)
         notes += joined.notes
         side_tables.append(joined.side_table)
-    names = " and ".join(source.file.name for source in sources)
-    _validate_row_count(frame, sum(len(source.table) for source in sources), names)
-    frame = append_date(frame, settings.folds.column if settings.folds else None)
-    return frame, RowParser(typed.column_types, side_tables), notes
+    notes += dict.fromkeys(note for file in files.values() for note in file.notes)
+    for reason in dict.fromkeys(reasons.values()):
+        notes.append(
+            f"Not used: {format_list(n for n in reasons if reasons[n] == reason)}: {reason}."
+        )
+    _validate_row_count(rows.table, row_count, " and ".join(source.file.name for source in sources))
+    rows = replace(
+        rows, table=append_date(rows.table, settings.folds.column if settings.folds else None)
+    )
+    return JoinedTable(rows, joins, RowParser(typed.column_types, side_tables, files), notes)
 
 
-def _open_source(source: pd.DataFrame | Path, settings: Settings) -> TableFile:
+def _find_joins(
+    rows: TrainingRows, unused_names: list[str], paths: WorkspacePaths, settings: Settings
+) -> tuple[list[JoinSettings], SideFiles, dict[str, str]]:
+    """Return the joins, their files, and why each other file is not used."""
+
+    def read_files(*names: str | None) -> dict[str, SideFile]:
+        opened = [open_data_file(paths, name, settings) for name in names if name]
+        side_files = SideFile.read(opened, settings.date_order)
+        return {file.name: side for file, side in zip(opened, side_files, strict=True)}
+
+    files: dict[str, SideFile] = {}
+    if "join" in settings.model_fields_set:
+        for join in chain(settings.join, *(parent.join for parent in settings.join)):
+            if join.file not in files or (join.test_file and join.test_file not in files):
+                files |= read_files(join.file, join.test_file)
+        reasons = {name: "`join` does not list it" for name in unused_names if name not in files}
+        return complete_declared_joins(rows, files, settings), files, reasons
+    test_names = {name: get_test_filename(name, unused_names) for name in unused_names}
+    read_errors = {}
+    for name in [name for name in unused_names if name not in test_names.values()]:
+        try:
+            files |= read_files(name, test_names[name])
+        except OofkitError as error:  # Such as a data dictionary in another encoding.
+            read_errors[name] = str(error).removesuffix(".")
+    joins, reasons = infer_joins(rows, files, settings)
+    used_files = {name: files[name] for join in joins for name in join.filenames}
+    return joins, used_files, reasons | read_errors
+
+
+def _open_source(
+    source: pd.DataFrame | Path, settings: Settings, side_name: str | None = None
+) -> TableFile:
     if isinstance(source, pd.DataFrame):
-        return FrameTable(source)
+        return (
+            FrameTable(source, f"the DataFrame for {side_name}")
+            if side_name
+            else FrameTable(source)
+        )
     if not source.is_file():
         raise OofkitError(
-            f"{source} is not a file. Give a table with the columns of {settings.test}."
+            f"{source} is not a file. Give a table with the columns of "
+            f"{side_name or settings.test}."
         )
     return open_table(source, settings)
 

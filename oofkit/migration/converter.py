@@ -14,7 +14,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from oofkit.competition import write_settings
+from oofkit.competition import find_competition_files, read_settings, write_settings
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import Evaluator
 from oofkit.file_io import ignore_read_only, read_json, write_bytes, write_json
@@ -90,6 +90,7 @@ def convert_workspace(paths: WorkspacePaths, load_store: Callable[[], Prediction
     for record in records:
         _convert_record(store, record)
     _convert_state_files(store)
+    _declare_joins(paths)
     # The next command that needs the data reports what is wrong with it.
     with suppress(OofkitError):
         try:
@@ -315,6 +316,20 @@ def _is_modified_last(path: Path, paths: WorkspacePaths) -> bool:
 
 
 # Settings and state files
+
+
+def _declare_joins(paths: WorkspacePaths) -> None:
+    """Keep the joined columns as they were: only declared tables, and only their means."""
+    with suppress(OofkitError):
+        settings = read_settings(paths)
+        if not (settings.join or find_competition_files(paths, settings).unused_names):
+            return
+        stored = StoredContext.read(paths)
+        is_current = stored.matches_data(paths)
+        joins = [join.to_toml() | {"aggregates": "mean"} for join in settings.join]
+        write_settings(paths, {"join": joins})
+        if is_current:
+            replace(stored, data_digest=compute_data_digest(paths)).write(paths)
 
 
 def _declare_ambiguous_settings(paths: WorkspacePaths) -> None:

@@ -152,7 +152,7 @@ class FittedSolution:
         self, frame: TableSource, tables: Mapping[str, TableSource] | None = None
     ) -> NewRows:
         """Type and join new rows. The parameters are those of `predict`."""
-        join_names = [join.file for join in self.settings.join]
+        join_names = self.settings.side_filenames
         sources = {name: _to_source(table) for name, table in (tables or {}).items()}
         for name in sources:
             if name not in join_names:

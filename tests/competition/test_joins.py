@@ -1,26 +1,76 @@
-"""A join adds columns to the same rows, in the same order."""
+"""Side tables are found, and add columns to the same rows without showing them their future."""
 
+import tomllib
 from pathlib import Path
+from tempfile import mkdtemp
 
 import numpy as np
 import pandas as pd
 import pytest
+from helpers import make_tables, write_tables
 
-from oofkit import OofkitError
-from oofkit.competition.joins import join_side_table
-from oofkit.competition.readers import TableFile
+from oofkit import OofkitError, Workspace
+
+START = pd.Timestamp("2023-01-01")
 
 
-def join_text(table, text, key_names=("key",)):
-    Path("side.csv").write_text(text)
-    return join_side_table(table, TableFile(Path("side.csv")), key_names, ["y"])
+def make_rows(**columns):
+    """Return 80 rows with an id, a feature and a target, of which the last 20 are test's."""
+    rng = np.random.default_rng(0)
+    return pd.DataFrame({"id": range(80), "x": rng.normal(size=80), **columns, "y": [0, 1] * 40})
+
+
+def create_workspace(rows, settings="", *, test_count=20, metric="auc", **tables):
+    source = Path(mkdtemp(dir="."))
+    write_tables(source, rows[:-test_count], rows[-test_count:].drop(columns="y"), None)
+    for name, table in tables.items():
+        text = table if isinstance(table, str) else table.to_csv(index=False)
+        (source / f"{name}.csv").write_text(text)
+    workspace = Workspace.create(source, f"{source}-ws", metric=metric)
+    with (workspace.path / "competition.toml").open("a") as file:
+        file.write(settings)
+    return workspace
+
+
+def read_joins(workspace):
+    assert workspace.competition
+    return tomllib.loads((workspace.path / "competition.toml").read_text()).get("join")
+
+
+def get_summary(workspace):
+    return "\n".join(workspace.competition.summary)
+
+
+def join_text(keys, text, options='on = "key"'):
+    """Return the workspace whose rows repeat `keys`, joined to the CSV `text`."""
+    rows = make_rows(key=pd.Series(keys).take(np.arange(80) % len(keys)).array)
+    return create_workspace(rows, f'join = [{{ file = "side.csv", {options} }}]', side=text)
+
+
+def make_customers(seed=0):
+    """Return 80 dated rows for 10 customers, and their events before and after those dates."""
+    rng = np.random.default_rng(seed)
+    dates = START + pd.to_timedelta(20 + 3 * np.arange(80), "D")
+    rows = make_rows(customer_id=rng.integers(10, size=80), date=dates)
+    events = pd.DataFrame(
+        {
+            "customer_id": rng.integers(10, size=600),
+            "paid_at": START + pd.to_timedelta(rng.integers(300 * 4, size=600) * 6, "h"),
+            "amount": np.where(rng.random(600) < 0.1, np.nan, rng.normal(50, 9, 600)),
+            "channel": rng.choice(["web", "shop", "phone"], 600),
+        }
+    )
+    return rows, events.drop_duplicates(["customer_id", "paid_at"], ignore_index=True)
+
+
+# Keys
 
 
 @pytest.mark.parametrize("base", [1_700_000_000_000_000_000, 2**63 + 5])
 def test_join_with_long_integer_keys_matches_exactly(base):
-    table = pd.DataFrame({"key": pd.array([base + 2, None, base, base + 1], "UInt64")})
     text = "key,size\n,9\n" + "".join(f"{base + row},{row}\n" for row in range(20))
-    np.testing.assert_array_equal(join_text(table, text).frame["size"], [2, np.nan, 0, 1])
+    table = join_text(pd.array([base + 2, None, base, base + 1], "UInt64"), text).competition.table
+    np.testing.assert_array_equal(table["size"][:4], [2, np.nan, 0, 1])
 
 
 @pytest.mark.parametrize(
@@ -29,44 +79,313 @@ def test_join_with_long_integer_keys_matches_exactly(base):
         ([2.0, 1.0], ["001", "002"]),
         (["north", "South"], ["south", " North"]),
         (["A7", "7"], ["7", "A7"]),
+        (["007", "08", "A1"], ["08", "007"]),
         (pd.to_datetime(["2024-02-13", "2024-02-01"]), ["01/02/2024", "13/02/2024"]),
+        (pd.to_datetime(["2024-02-13 09:30", "2024-02-01 12:00"]), ["2024-02-01", "2024-02-13"]),
     ],
 )
 def test_join_with_respelled_keys_matches_them(keys, side_keys):
     text = f"KEY,size\n{side_keys[0]},10\n{side_keys[1]},20\n"
-    assert join_text(pd.DataFrame({"key": keys}), text).frame["size"].tolist() == [20, 10]
-
-
-def test_join_with_repeated_keys_aggregates_them():
-    joined = join_text(pd.DataFrame({"key": [2, 1]}), "key,a,city,item\n1,1,X,p\n1,2,X,q\n2,5,Z,p")
-    assert joined.frame.to_dict("list") == {
-        "key": [2, 1],
-        "a": [5, 1.5],
-        "city": ["Z", "X"],
-        "rows": [1, 2],
-    }
-    assert "item" in joined.notes[0]
-
-
-def test_join_with_shared_names_adds_no_target_and_no_copy():
-    table = pd.DataFrame({"key": [1, 2], "a": [5, 6], "b": [5, 6]})
-    joined = join_text(table, "key,a,b,Y\n1,5,7,0\n2,6,8,1\n")
-    assert joined.frame.columns.tolist() == ["key", "a", "b", "b (side)"]
+    assert join_text(keys, text).competition.table["size"][:2].tolist() == [20, 10]
 
 
 @pytest.mark.parametrize(
-    ("key_names", "message"),
-    [([], "at least one column"), (["kee"], "Did you mean 'key'"), (["key"], "No row of side.csv")],
+    ("options", "message"),
+    [
+        ('on = "kee"', "Did you mean 'key'"),
+        ('on = "x"', "column of side.csv"),
+        ('on = "key"', "its key holds text such as K1, K2, and key in train holds numbers"),
+        ('on = "key", time = "a"', "Add row_time"),
+        ('on = "key", time = "key", row_time = "x"', "all dates or all numbers"),
+    ],
 )
-def test_join_with_invalid_keys_fails(key_names, message):
+def test_join_with_invalid_columns_names_the_cause(options, message):
     with pytest.raises(OofkitError, match=message):
-        join_text(pd.DataFrame({"key": [1, 2]}), "key,a\n8,1\n9,2\n", key_names)
+        get_summary(join_text([1, 2], "key,a\nK1,1\nK2,2\n", options))
 
 
-@pytest.mark.parametrize(("keys", "expected"), [([3, 1], [30, 10]), ([7], [np.nan])])
-def test_side_table_with_new_rows_adds_the_same_columns(keys, expected):
-    joined = join_text(pd.DataFrame({"key": [1, 2]}), "key,a,kind\n1,10,p\n2,20,q\n3,30,r\n")
-    frame = joined.side_table.join(pd.DataFrame({"key": keys}))
-    assert frame.columns.tolist() == joined.frame.columns.tolist()
-    np.testing.assert_array_equal(frame.a, expected)
-    assert frame.kind.dtype == joined.frame.kind.dtype
+def test_join_with_shared_names_adds_no_target_and_no_copy():
+    side = "key,x,Y\n1,7,0\n2,8,1\n"
+    assert [*join_text([1, 2], side).competition.table] == ["id", "x", "key", "x (side)"]
+
+
+# Aggregates
+
+
+def test_join_with_mean_aggregates_gives_count_means_and_constants():
+    text = "key,a,city,item\n1,1,X,p\n1,2,X,q\n2,5,Z,p"
+    workspace = join_text([2, 1], text, 'on = "key", aggregates = "mean"')
+    expected = {"a": [5, 1.5], "city": ["Z", "X"], "rows": [1, 2]}
+    assert workspace.competition.table.iloc[:2, 3:].to_dict("list") == expected
+    assert "No aggregate of side.csv uses item" in get_summary(workspace)
+
+
+def compute_expected(events):
+    """Return statistics of one row's events, which are in time order."""
+    amounts = events.amount.dropna()
+    days = (events.paid_at[amounts.index] - START) / pd.Timedelta(days=1)
+    return {
+        "amount sum": amounts.sum(),
+        "amount min": amounts.min(),
+        "amount max": amounts.max(),
+        "amount std": amounts.std(),
+        "amount first": amounts.iloc[0],
+        "amount last": amounts.iloc[-1],
+        "amount trend": np.polyfit(days, amounts, 1)[0],
+        "amount mean, last 3 rows": events.amount[-3:].mean(),
+        "amount missing fraction": events.amount.isna().mean(),
+        "count of channel=web": (events.channel == "web").sum(),
+        "amount sum of channel=shop": events.amount[events.channel == "shop"].sum(),
+    }
+
+
+def test_aggregates_with_cutoffs_equal_those_of_the_earlier_rows():
+    rows, events = make_customers()
+    table = create_workspace(rows, events=events).competition.table
+    for index, row in rows[20::6].iterrows():
+        seen = events[(events.customer_id == row.customer_id) & (events.paid_at < row.date)]
+        seen = seen.sort_values("paid_at")
+        ages = (row.date - seen.paid_at) / pd.Timedelta(days=1)
+        expected = compute_expected(seen) | {
+            "count": len(seen),
+            "days since last": ages.min(),
+            "count, last 30 days": (ages <= 30).sum(),
+            "amount sum, last 30 days": seen.amount[ages <= 30].sum(),
+        }
+        actual = {name: table[f"{name} (events)"][index] for name in expected}
+        assert actual == pytest.approx(expected, rel=1e-5)
+        assert table["channel last (events)"][index] == seen.channel.iloc[-1]
+
+
+def test_aggregates_without_a_row_time_use_all_rows_in_time_order():
+    rows, events = make_customers()
+    table = create_workspace(rows.drop(columns="date"), events=events).competition.table
+    for index, key in rows.customer_id[:8].items():
+        seen = events[events.customer_id == key].sort_values("paid_at")
+        expected = compute_expected(seen) | {"amount median": seen.amount.median()}
+        actual = {name: table[f"{name} (events)"][index] for name in expected}
+        assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_aggregates_do_not_depend_on_the_order_of_the_file():
+    rows, events = make_customers()
+    first, second = (
+        create_workspace(rows, events=side).competition.table for side in (events, events[::-1])
+    )
+    pd.testing.assert_frame_equal(first, second)
+
+
+# Time cutoffs
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_features_are_unchanged_by_side_rows_from_the_rows_time_on(seed):
+    rows, events = make_customers(seed)
+    rng = np.random.default_rng(seed)
+    index = rng.integers(10, 80)
+    cutoff = rows.date[index]
+    later = make_customers(seed + 100)[1].assign(amount=lambda table: 1e9 * table.amount)
+    later.loc[:50, "paid_at"] = cutoff
+    changed = pd.concat([later[later.paid_at >= cutoff], events[events.paid_at < cutoff]])
+    settings = 'join = [{ file = "events.csv", on = "customer_id" }]' * (seed % 2)
+    before, after = (
+        create_workspace(rows, settings, events=side).competition for side in (events, changed)
+    )
+    names = before.table.columns.intersection(after.table.columns)
+    assert len(names) > 30
+    expected = before.table[: index + 1]
+    pd.testing.assert_frame_equal(
+        after.table[names][: index + 1], expected[names], check_exact=True
+    )
+    parser = before.row_parser.replace_tables({"events.csv": changed}, before.settings)
+    new_rows = parser.parse(rows, before.table.dtypes, before.submission_schema, before.settings)
+    pd.testing.assert_frame_equal(new_rows.table[: index + 1], expected, check_exact=True)
+    assert not new_rows.table.equals(before.table)
+
+
+def test_cutoff_with_dates_without_times_hides_the_same_day():
+    rows, _ = make_customers()
+    events = pd.concat([rows, rows.assign(date=START)])[["customer_id", "date"]].assign(a=1)
+    events = pd.concat([events, events])
+    midnight, noon = (
+        create_workspace(rows.assign(date=rows.date + pd.Timedelta(hours=hours)), events=events)
+        for hours in (0, 12)
+    )
+    assert noon.competition.table["count (events)"].equals(
+        midnight.competition.table["count (events)"]
+    )
+
+
+def test_backtest_counts_only_side_rows_that_its_origin_knew():
+    rng = np.random.default_rng(0)
+    dates = pd.date_range(START, periods=100)
+    rows = pd.DataFrame({"visit_date": dates.repeat(2), "shop_id": [0, 1] * 100})
+    rows["y"] = 50 * rows.shop_id + rng.normal(size=(100, 2)).cumsum(axis=0).ravel()
+    bookings = rows.sample(1500, replace=True, random_state=0)[["shop_id", "visit_date"]]
+    bookings["booked_at"] = bookings.visit_date - pd.to_timedelta(rng.integers(400, size=1500), "h")
+    workspace = create_workspace(rows, test_count=20, metric="rmse", bookings=bookings)
+    competition = workspace.competition
+    assert competition.cv_plan.is_backtest
+    origins = dates[::10].repeat(20)
+    expected = [
+        (
+            (bookings.shop_id == key) & (bookings.visit_date == date) & (bookings.booked_at < at)
+        ).sum()
+        for key, date, at in zip(rows.shop_id, rows.visit_date, origins, strict=True)
+    ]
+    assert competition.table["count (bookings)"].tolist() == expected
+    assert competition.parse_rows(rows[-20:]).table["count (bookings)"].tolist() == expected[-20:]
+
+
+def test_table_of_one_later_event_per_key_is_hidden_until_then():
+    rows, _ = make_customers()
+    closings = pd.DataFrame({"customer_id": range(5), "closed_on": rows.date[40], "fee": range(5)})
+    table = create_workspace(rows, closings=closings).competition.table
+    expected = rows.customer_id.where((rows.customer_id < 5) & (rows.index > 40))
+    np.testing.assert_array_equal(table["fee last (closings)"], expected)
+
+
+def test_later_event_of_a_side_row_is_hidden_until_then():
+    rows, events = make_customers()
+    events["order_id"] = events.index
+    returns = events[::3][["order_id"]].assign(returned_at=events.paid_at + pd.Timedelta(days=40))
+    table = create_workspace(rows, orders=events, returns=returns).competition.table
+    merged = returns.merge(events)
+    expected = [
+        ((merged.customer_id == row.customer_id) & (merged.returned_at < row.date)).sum()
+        for row in rows.itertuples()
+    ]
+    assert table["count (returns)"].tolist() == expected
+    assert not [name for name in table if "returned_at" in name and "(orders)" in name]
+
+
+def test_side_rows_all_later_than_their_rows_stop_with_lines_that_work():
+    rows, events = make_customers()
+    events["paid_at"] += pd.Timedelta(days=400)
+    with pytest.raises(OofkitError, match="hardly ever before its row's date") as error:
+        read_joins(create_workspace(rows, events=events))
+    lines = str(error.value).partition("\n")[2]
+    assert "amount sum (events)" in create_workspace(rows, lines, events=events).competition.table
+
+
+# Inference
+
+CODES = [f"C{index}" for index in range(10)]
+
+
+@pytest.mark.parametrize(
+    ("columns", "side", "expected"),
+    [
+        ({"shop": [*range(10)] * 8}, {"Shop": range(10)}, {"on": "shop", "file_on": "Shop"}),
+        ({"shop_id": [*range(10)] * 8}, {"id": range(10)}, {"on": "shop_id", "file_on": "id"}),
+        ({"seller": CODES * 8}, {"vendor": CODES * 3}, {"on": "seller", "file_on": "vendor"}),
+        (
+            {"cust_no": [*range(10)] * 8},
+            {"id": range(200), "customer_id": [*range(20)] * 10},
+            {"on": "cust_no", "file_on": "customer_id"},
+        ),
+        (
+            {"user_id": [*range(10)] * 8, "kind": ["a", "b"] * 40},
+            {"id": range(90), "user_id": np.arange(90) // 9, "kind": ["a", "b"] * 45},
+            {"on": "user_id"},
+        ),
+        (
+            {"shop": CODES * 8, "item": np.arange(80) % 3},
+            {"shop": CODES * 3, "item": np.arange(30) // 10},
+            {"on": ["shop", "item"]},
+        ),
+        (
+            {"date": pd.date_range(START, periods=80)},
+            {"day": pd.date_range(START, periods=30, freq="3D")},
+            {"on": "date", "file_on": "day"},
+        ),
+        (
+            {"shop": CODES[:2] * 40, "date": pd.date_range(START, periods=40).repeat(2)},
+            {"shop": CODES[:2] * 45, "date": pd.date_range(START, periods=45).repeat(2)},
+            {"on": ["shop", "date"]},
+        ),
+        (
+            {"user_id": [*range(10)] * 8, "week": 10 + np.arange(80) // 4},
+            {"user_id": np.arange(600) // 60, "week": np.arange(600) % 30},
+            {"on": "user_id", "time": "week", "row_time": "week"},
+        ),
+    ],
+)
+def test_inference_finds_the_key_and_writes_it(columns, side, expected):
+    side = pd.DataFrame(side).assign(size=lambda table: np.sin(table.index))
+    workspace = create_workspace(make_rows(**columns), shops=side)
+    assert read_joins(workspace) == [{"file": "shops.csv", **expected}]
+    assert "Joined shops.csv on" in get_summary(workspace)
+
+
+def test_inference_follows_second_hops_in_both_directions():
+    rows = make_rows(shop_id=[*range(10)] * 8)
+    loans = pd.DataFrame({"loan_id": range(500, 740), "id": [*range(80)] * 3})
+    loans["bank_id"] = np.arange(240) % 7
+    payments = pd.DataFrame({"loan_id": [*range(500, 740)] * 2, "paid": np.arange(480) % 11})
+    table = create_workspace(
+        rows,
+        loans=loans,
+        payments=payments,
+        banks=pd.DataFrame({"bank_id": range(7), "rate": np.arange(7) / 4}),
+        shops=pd.DataFrame({"shop_id": range(10), "city_id": [3, 4] * 5}),
+        cities=pd.DataFrame({"city_id": [3, 4], "area": [0.5, 0.75]}),
+    ).competition.table
+    assert table.area.tolist() == [0.5, 0.75] * 40
+    assert table["rate max (loans)"].tolist() == (loans.groupby("id").bank_id.max() / 4).tolist()
+    expected = payments.merge(loans).groupby("id").paid.sum()
+    assert table["paid sum (payments)"].tolist() == expected.tolist()
+
+
+def test_inference_with_two_possible_keys_stops_and_names_both():
+    rows = make_rows(home=CODES * 8, away=CODES[::-1] * 8)
+    teams = pd.DataFrame({"team": CODES, "rating": np.arange(10) / 4})
+    with pytest.raises(OofkitError, match="on home = team or on away = team") as error:
+        read_joins(create_workspace(rows, teams=teams))
+    table = create_workspace(
+        rows, str(error.value).partition("\n")[2], teams=teams
+    ).competition.table
+    assert (table["rating"] + table["rating (teams)"] == 9 / 4).all()
+
+
+@pytest.mark.parametrize(
+    ("side", "reason"),
+    [
+        (make_tables(seed=1)[0], 'add original = "side.csv"'),
+        (make_tables(seed=1)[0].rename(columns={"y": "churn"}), "name its target as in train"),
+        (pd.DataFrame({"id": range(400), "Y": 1, "size": 2}), "it holds the target y"),
+        (pd.DataFrame({"id": range(300), "label": 1}), "no row of test matches its id"),
+        (pd.DataFrame({"id": ["A1", "A2"], "size": 1}), "its id holds text such as A1, A2"),
+        (pd.DataFrame({"part_id": range(50), "size": 1}), "none of its columns is a key"),
+        ("a,b\n", "has a header and no rows"),
+    ],
+)
+def test_inference_leaves_a_doubtful_table_and_says_why(side, reason):
+    train, test, _ = make_tables()
+    workspace = create_workspace(pd.concat([train, test]), test_count=100, side=side)
+    assert read_joins(workspace) is None
+    assert reason in get_summary(workspace)
+
+
+@pytest.mark.parametrize("line", ["join = []", 'join = [{ file = "b.csv", on = "id" }]'])
+def test_join_line_added_after_inference_replaces_the_inferred_one(line):
+    tables = {name: pd.DataFrame({"id": range(80), name: np.sin(range(80))}) for name in "ab"}
+    workspace = create_workspace(make_rows(), **tables)
+    assert len(read_joins(workspace)) == 2
+    with (workspace.path / "competition.toml").open("a") as file:
+        file.write(f"{line}\n")
+    assert read_joins(workspace) == tomllib.loads(line)["join"]
+    assert "a" not in workspace.competition.table
+
+
+# Layouts
+
+
+def test_tables_for_train_and_for_test_are_joined_each_to_its_own_rows():
+    rows = make_rows().assign(id=[*range(60), *range(20)])
+    events = pd.DataFrame({"id": [*range(60)] * 2, "a": np.arange(120) / 2})
+    test_events = events[events.id < 20].assign(a=lambda table: -table.a)
+    competition = create_workspace(rows, train_log=events, test_log=test_events).competition
+    expected = [value / 2 for value in (*range(60, 120), *range(0, -20, -1))]
+    assert competition.table["a max (log)"].tolist() == expected
+    assert competition.parse_rows(rows[60:]).table["a max (log)"].tolist() == expected[60:]

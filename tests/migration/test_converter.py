@@ -306,3 +306,12 @@ def test_conversion_newer_format_is_refused_and_unchanged(cli, pattern):
     path.write_text(text)
     cli("board", "--dir", "old", expected_error="Upgrade oofkit")
     assert path.read_text() == text
+
+
+@pytest.mark.parametrize("line", ["", 'join = [{ file = "side.csv", on = "colour" }]\n'])
+def test_conversion_keeps_the_joined_columns(line):
+    root = make_workspace().path
+    (root / "data" / "side.csv").write_text("colour,size\nred,1\nred,2\nblue,4\n")
+    path = root / "competition.toml"
+    path.write_text(path.read_text().replace("format = 3", "format = 2") + line)
+    assert [*Workspace(root).competition.table][4:] == (["size", "rows"] if line else [])

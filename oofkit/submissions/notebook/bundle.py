@@ -54,7 +54,7 @@ def plan_inference(solution: FittedSolution, store: PredictionStore) -> inferenc
     ]
     if names := [name for name in read_paths if name in _list_recipe_files(store)]:
         raise _make_frozen_file_error(names)
-    join_names = [join.file for join in settings.join if join.file in digests]
+    join_names = [name for name in settings.side_filenames if name in digests]
     side_paths = [*read_paths, *(f"{paths.data_directory.name}/{name}" for name in join_names)]
     if names := [n for n in side_paths if digest_file(paths.root / n) != digests[Path(n).name]]:
         raise OofkitError(
