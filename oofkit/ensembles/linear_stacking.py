@@ -9,6 +9,7 @@ from typing import NamedTuple, Self, override
 import numpy as np
 
 from oofkit.arrays import Array, subsample_rows
+from oofkit.ensembles.backtest_weights import fit_backtest_weights
 from oofkit.ensembles.base import Ensembler, WeightedSum, register_ensembler
 from oofkit.ensembles.hill_climbing import EnsembleObjective, HillClimbing
 from oofkit.ensembles.parallel import (
@@ -75,8 +76,6 @@ STEP_SIZES = (1, 0.5, 0.2, 0.05)  # A backtracking line search.
 EVIDENCE_SCALE_NATS = 10
 # n rows are no evidence for probabilities far below 1 / n, which separable classes would get.
 SMOOTHING_ROWS = 0.3
-BACKTEST_CLIMB_STEPS = 30
-MAX_BACKTEST_ERROR_RATIO = 1.25
 
 
 @dataclass(frozen=True)
@@ -530,7 +529,7 @@ class LinearStack(Ensembler):
     @limit_blas_threads()
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> WeightedSum:
         if matrix.cv_plan and matrix.cv_plan.is_backtest and matrix.link == "plain":
-            return _fit_backtest_weights(matrix, target, matrix.cv_plan.fold_count)
+            return fit_backtest_weights(matrix, target, matrix.cv_plan)
         stack = self.minimize_training_loss(matrix, target)
         if target.metric.needs_calibration:
             stack = calibrate_stack(stack, matrix, target)
@@ -606,20 +605,3 @@ def _shrink_negative_weights(model: QuadraticModel, params: Array, dispersion: f
     log_odds = (non_negative_loss - unconstrained_loss) / dispersion / EVIDENCE_SCALE_NATS
     fraction = (1 + np.tanh(log_odds / 2)) / 2
     return fraction * params + (1 - fraction) * model.minimize_loss(penalties, is_non_negative=True)
-
-
-def _fit_backtest_weights(
-    matrix: PredictionMatrix, target: ScoringTarget, origin_count: int
-) -> WeightedSum:
-    """Fit a convex combination, shrunk toward the mean of the accurate members.
-
-    The rows of one origin share their errors, so a bias or a scale would fit that origin's level.
-    """
-    objective = EnsembleObjective(matrix, target, allows_negative=False)
-    losses = np.nan_to_num([objective.compute_loss(values) for values in matrix.values])
-    errors = losses - min(objective.compute_loss(target.y_true), losses.min())
-    is_accurate = errors <= MAX_BACKTEST_ERROR_RATIO * errors.min()
-    weights = HillClimbing(steps=BACKTEST_CLIMB_STEPS).fit(matrix, target).weights
-    return WeightedSum(
-        (origin_count * weights + is_accurate / is_accurate.sum()) / (origin_count + 1)
-    )

@@ -8,7 +8,7 @@ import pandas as pd
 from oofkit.arrays import Array
 from oofkit.competition.readers import normalize_name
 from oofkit.competition.times import MIN_CYCLE_COVERAGE
-from oofkit.forecasting.history import History
+from oofkit.forecasting.history import SeriesHistory
 from oofkit.forecasting.panel import DAY_SECONDS, YEAR_SECONDS, Panel
 
 FOURIER_ORDER = 2
@@ -32,7 +32,7 @@ class Cycle(NamedTuple):
     has_events: bool = False
 
 
-def compute_cycles(history: History, times: pd.Series, steps: Array) -> dict[str, Cycle]:
+def compute_cycles(history: SeriesHistory, times: pd.Series, steps: Array) -> dict[str, Cycle]:
     """Return the calendar cycles that are longer than one step and that the folds validate."""
     seconds = history.panel.frequency.seconds
     if seconds is None:
@@ -66,7 +66,9 @@ def compute_cycles(history: History, times: pd.Series, steps: Array) -> dict[str
     }
 
 
-def compute_calendar_features(history: History, times: pd.Series, steps: Array) -> dict[str, Array]:
+def compute_calendar_features(
+    history: SeriesHistory, times: pd.Series, steps: Array
+) -> dict[str, Array]:
     """Return the phases and Fourier terms of the calendar cycles."""
     features = {}
     for name, cycle in compute_cycles(history, times, steps).items():

@@ -10,10 +10,16 @@ from oofkit.arrays import Array
 from oofkit.errors import OofkitError
 from oofkit.features import FeatureMatrix, Vectorizer
 from oofkit.forecasting.calendar_terms import HolidayEncoder, compute_calendar_features
-from oofkit.forecasting.history import History, PanelRows, compute_lag_features, list_windows
+from oofkit.forecasting.history import (
+    PanelRows,
+    SeriesHistory,
+    compute_lag_features,
+    get_seasonal_steps,
+    list_windows,
+)
 from oofkit.forecasting.panel import Panel
-from oofkit.models.base import Model
-from oofkit.tasks import Quantile, RegressionTask, SquaredError, TrainingTarget
+from oofkit.models.base import Model, ResourceProfile
+from oofkit.tasks import Objective, Quantile, RegressionTask, SquaredError, TrainingTarget
 
 MIN_TRAINING_ROWS = 10_000
 MAX_TRAINING_ROWS = 150_000
@@ -37,7 +43,7 @@ class PanelModel(Model):
     panel: Panel | None = None
     feature_names: tuple[str, ...] = ()
     objectives: ClassVar = dict.fromkeys((SquaredError, Quantile))
-    shifted_objectives = (Quantile,)
+    shifted_objectives: ClassVar[tuple[type[Objective], ...]] = (Quantile,)
 
     @override
     def fit(self, X: Any, target: TrainingTarget) -> None:
@@ -45,12 +51,45 @@ class PanelModel(Model):
             raise OofkitError(
                 f"{self.name} needs a forecasting competition, whose folds have series and horizon"
             )
-        self.history = History(self.panel, X, target.y)
+        self.history = SeriesHistory(self.panel, X, target.y)
         self.fit_history(X, target)
 
     def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
         """Fit on the training rows, once `history` is set."""
         raise NotImplementedError
+
+
+class UnivariateModel(PanelModel):
+    """Forecasts each series from the targets in `history` alone."""
+
+    shifted_objectives = ()
+    resources = ResourceProfile(memory_multiplier=10)
+
+    @override
+    def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
+        pass
+
+    def forecast(self, series: Array, leads: Array) -> Array:
+        """Return each of `series` at `leads` steps after the history, or NaN if it is unknown."""
+        raise NotImplementedError
+
+    def look_up_forecasts(self, forecasts: Array, series: Array, leads: Array) -> Array:
+        """Index `(series, leads)` forecasts. A later lead repeats their last season."""
+        lead_count = forecasts.shape[1]
+        season = max((s for s in self.history.seasons if s <= lead_count), default=1)
+        seasonal_leads = get_seasonal_steps(leads, np.array(lead_count), season)
+        return np.asarray(forecasts[series, np.minimum(leads, seasonal_leads) - 1])
+
+    @override
+    def predict(self, X: Any) -> Array:
+        history = self.history
+        rows = history.locate_rows(X)
+        leads = rows.steps - history.step_count + 1
+        is_forecast = (leads > 0) & (rows.series < history.series_count)
+        values = np.full(len(X), np.nan)
+        values[is_forecast] = self.forecast(rows.series[is_forecast], leads[is_forecast])
+        values = history.fill_missing(values, rows)
+        return np.maximum(values, 0) if np.nanmin(history.values) >= 0 else values
 
 
 class CovariateEncoder:
@@ -113,8 +152,8 @@ class ForecastTask(RegressionTask):
         return bool(model_class.is_adaptable)
 
     @override
-    def adapt_model(self, model: Model) -> PanelModel:
-        forecaster = model if isinstance(model, PanelModel) else LagRegressor(model)
+    def adapt_model(self, model: Model, max_rows: int | None) -> PanelModel:
+        forecaster = model if isinstance(model, PanelModel) else LagRegressor(model, max_rows)
         forecaster.panel = self.panel
         return forecaster
 
@@ -137,8 +176,9 @@ class LagRegressor(PanelModel):
 
     name = "lag regressor"
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, max_rows: int | None) -> None:
         super().__init__({}, model.options)
+        self._max_rows = max_rows or MAX_TRAINING_ROWS
         self._model = model
 
     @override
@@ -150,7 +190,7 @@ class LagRegressor(PanelModel):
         covariates = self._covariates.fit_transform(X, all_rows.steps, history.panel)
         indices, origins = self._sample_forecasts(all_rows)
         rows = all_rows.take(indices)
-        planned_count = np.clip(target.structure_row_count, MIN_TRAINING_ROWS, MAX_TRAINING_ROWS)
+        planned_count = np.clip(target.structure_row_count, MIN_TRAINING_ROWS, self._max_rows)
         target = replace(target.take(indices), planned_row_count=int(planned_count))
         levels, ratios = compute_lag_features(history, rows, origins)
         self._min_scale = MIN_SCALE_FRACTION * float(np.mean(np.abs(target.y))) or 1.0
@@ -203,10 +243,10 @@ class LagRegressor(PanelModel):
         indices = np.flatnonzero(is_usable if is_usable.any() else rows.steps < history.step_count)
         copy_count = min(-(-MIN_TRAINING_ROWS // len(indices)), panel.horizon)
         indices = np.repeat(indices, copy_count)
-        if len(indices) > MAX_TRAINING_ROWS:
+        if len(indices) > self._max_rows:
             # Recent rows are more like the rows to predict.
             priorities = rng.random(len(indices)) / (rows.steps[indices] + 1)
-            indices = indices[priorities.argsort()[:MAX_TRAINING_ROWS]]
+            indices = indices[priorities.argsort()[: self._max_rows]]
         indices = indices[np.lexsort((indices, rows.steps[indices]))]
         leads = rng.integers(1, np.maximum(max_leads[indices], 1), endpoint=True)
         return indices, history.choose_origins(rows.steps[indices], leads)

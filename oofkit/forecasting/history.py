@@ -15,6 +15,7 @@ MIN_LEVEL_LOG_RANGE = 0.2
 MIN_SCALING_EXPONENT = 0.25
 MIN_SCALING_SERIES = 5
 MIN_SEASONAL_AUTOCORRELATION = 0.2
+MIN_LAUNCH_EVIDENCE = 10  # In nats: chance gives such a run of zeros to one series in 20,000.
 CANDIDATE_SEASONS = (4, 7, 12, 24, 52)
 
 SHORT_WINDOW_STEPS = 4
@@ -25,12 +26,12 @@ MAX_GROUPED_KEYS = 3
 
 
 class PanelRows(NamedTuple):
-    """The position of some rows in a `History`.
+    """The position of some rows in a `SeriesHistory`.
 
     Attributes
     ----------
     series : ndarray of shape (rows,)
-        Series indices. A series without history has the index `History.series_count`.
+        Series indices. A series without history has the index `SeriesHistory.series_count`.
     groups : ndarray of shape (keys, rows)
         The level of each series column, or -1 for a level without history.
     steps : ndarray of shape (rows,)
@@ -46,7 +47,7 @@ class PanelRows(NamedTuple):
         return PanelRows(*(values[..., indices] for values in self))
 
 
-class History:
+class SeriesHistory:
     """The targets of the training rows. Everything that reads the past goes through this class.
 
     Parameters
@@ -131,11 +132,11 @@ class History:
         last_steps = np.maximum.accumulate(steps, axis=1)[series, np.maximum(origins, 0)]
         return self.get_values(series, np.where(origins >= 0, last_steps, -1))
 
-    def aggregate_series(self, key_index: int | None) -> History:
+    def aggregate_series(self, key_index: int | None) -> SeriesHistory:
         """Return the history of the mean of each level of one series column, or of all series."""
         groups = np.zeros(self.series_count) if key_index is None else self.series_groups[key_index]
         means = pd.DataFrame(self.values[:-1]).groupby(groups).mean().to_numpy()
-        history = object.__new__(History)
+        history = object.__new__(SeriesHistory)
         history.step_count = self.step_count
         history.values = np.vstack([means, self.values[-1:]])
         return history
@@ -145,6 +146,26 @@ class History:
         return self.compute_mean(
             np.arange(len(self.values)), np.array(self.step_count - 1), self.step_count
         )
+
+    def mask_unlaunched_steps(self) -> Array:
+        """Return the `(series_count, step_count)` targets, without the zeros before a launch."""
+        values = self.values[:-1]
+        is_active = np.nan_to_num(values) != 0
+        is_leading = ~np.logical_or.accumulate(is_active, axis=1)
+        is_observed = ~np.isnan(values)
+        active_rates = compute_observed_mean(np.where(is_leading | ~is_observed, np.nan, is_active))
+        expected_counts = active_rates * (is_leading & is_observed).sum(axis=1, keepdims=True)
+        return np.where(is_leading & (expected_counts > MIN_LAUNCH_EVIDENCE), np.nan, values)
+
+    def fill_missing(self, forecasts: Array, rows: PanelRows) -> Array:
+        """Replace NaN with the last value of the row's series, or with that of similar series."""
+        if not (is_missing := np.isnan(forecasts)).any():
+            return forecasts
+        rows = rows.take(is_missing)
+        values = self.get_last_values(rows.series, self.choose_origins(rows.steps))
+        means = self.impute_unseen(self.compute_series_means(), rows)
+        forecasts[is_missing] = np.where(np.isnan(values), means, values)
+        return forecasts
 
     def impute_unseen(self, series_values: Array, rows: PanelRows) -> Array:
         """Return each row's series' value, or else an estimate from the series that share a key."""
@@ -195,13 +216,24 @@ class History:
 
     def _encode_groups(self, X: pd.DataFrame) -> Array:
         pairs = zip(self._levels, self.panel.series_columns, strict=True)
-        codes = [levels.get_indexer(X[name]) for levels, name in pairs]
+        codes = []
+        for levels, name in pairs:
+            # Looking up only the distinct values avoids converting every string to an object.
+            row_codes, distinct = pd.factorize(X[name], use_na_sentinel=False)
+            codes.append(levels.get_indexer(distinct)[row_codes])
         return np.array(codes, np.intp).reshape(len(codes), len(X))
 
 
 def divide_or_nan(numerators: Array, denominators: Array) -> Array:
     """Divide elementwise, with NaN where the denominator is 0."""
     return numerators / np.where(denominators == 0, np.nan, denominators)
+
+
+def compute_observed_mean(values: Array) -> Array:
+    """Return the `(rows, 1)` means of the values that are not NaN, or NaN if a row has none."""
+    is_observed = ~np.isnan(values)
+    counts = is_observed.sum(axis=1, keepdims=True, dtype=values.dtype)
+    return divide_or_nan(np.where(is_observed, values, 0).sum(axis=1, keepdims=True), counts)
 
 
 class LagFeatures:
@@ -213,7 +245,7 @@ class LagFeatures:
 
     Attributes
     ----------
-    history : History
+    history : SeriesHistory
         The training rows' targets, after `fit`.
     """
 
@@ -227,7 +259,7 @@ class LagFeatures:
             raise OofkitError(
                 "LagFeatures needs a forecasting competition. Set folds.series and folds.horizon."
             )
-        self.history = History(self._panel, X, np.asarray(y, float).reshape(len(X), -1)[:, 0])
+        self.history = SeriesHistory(self._panel, X, np.asarray(y, float).reshape(len(X), -1)[:, 0])
         return self
 
     def transform(self, X: pd.DataFrame) -> pd.DataFrame:
@@ -239,7 +271,7 @@ class LagFeatures:
         return X.assign(**levels, **ratios)
 
 
-def list_windows(history: History) -> list[int]:
+def list_windows(history: SeriesHistory) -> list[int]:
     """Return the lengths of the rolling windows, in ascending order."""
     seasons = history.seasons or [LONG_WINDOW_STEPS]
     longest = seasons[-1]
@@ -254,13 +286,13 @@ def get_seasonal_steps(steps: Array, origins: Array, season: int) -> Array:
 
 
 def compute_lag_features(
-    history: History, rows: PanelRows, origins: Array
+    history: SeriesHistory, rows: PanelRows, origins: Array
 ) -> tuple[dict[str, Array], dict[str, Array]]:
     """Compute features from the targets at or before each row's origin.
 
     Parameters
     ----------
-    history : History
+    history : SeriesHistory
         The observed targets.
     rows : PanelRows
         The rows to forecast.
@@ -294,7 +326,7 @@ def compute_lag_features(
 
 
 def _compute_seasonal_lags(
-    history: History, rows: PanelRows, origins: Array, season: int
+    history: SeriesHistory, rows: PanelRows, origins: Array, season: int
 ) -> dict[str, Array]:
     series = rows.series
     steps = get_seasonal_steps(rows.steps, origins, season)
@@ -319,7 +351,7 @@ def _compute_seasonal_lags(
 
 
 def _compute_group_ratios(
-    history: History, rows: PanelRows, origins: Array, level: Array, windows: list[int]
+    history: SeriesHistory, rows: PanelRows, origins: Array, level: Array, windows: list[int]
 ) -> dict[str, Array]:
     """Return the series' share of each group, and the group's recent and seasonal deviations."""
     names = history.panel.series_columns

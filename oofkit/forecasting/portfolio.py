@@ -3,9 +3,14 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from oofkit.forecasting.window_models import CONTEXT_HORIZONS
+
 _BOOSTER = {"rounds": 120, "learning_rate": 0.08}
 _RANDOM = {"extra_trees": True, "num_leaves": 48}
+_SMALL_BOOSTER = _RANDOM | {"rounds": 80, "learning_rate": 0.1, "max_bin": 63, "bagging_freq": 0}
+_SAMPLED = {"max_rows": 40_000}
 _RESIDUAL = {"start_from": "seasonal-linear"}
+_LONG_MLP = {"steps": 1000, "decay": 0.3, "windows": 30_000, "differences": True}
 
 
 class ForecastCandidate(NamedTuple):
@@ -21,15 +26,24 @@ class ForecastCandidate(NamedTuple):
     options: Mapping[str, Any] = {}
 
 
-def list_forecast_candidates() -> list[ForecastCandidate]:
-    """Return the candidates in the order in which to fit them: cheap and accurate ones first."""
-    return [
+def list_forecast_candidates(task: Any) -> list[ForecastCandidate]:
+    """Return the candidates of a `ForecastTask`, in order: cheap and accurate ones first."""
+    candidates = [
         ForecastCandidate("seasonal-linear", "seasonal-linear", 0.02),
+        ForecastCandidate("theta", "theta", 0.015),
+        ForecastCandidate("window-linear", "window-linear", 0.02),
+        ForecastCandidate("lightgbm-small", "lightgbm", 0.1, _SMALL_BOOSTER, _SAMPLED),
+        ForecastCandidate("window-mlp", "window-mlp", 0.04),
+        ForecastCandidate("damped-trend", "damped-trend", 0.015),
+        ForecastCandidate("seasonal-naive", "seasonal-naive", 0.01),
+        ForecastCandidate("window-mlp-differences", "window-mlp", 0.15, _LONG_MLP),
         ForecastCandidate("lightgbm-residual", "lightgbm", 0.4, _BOOSTER, _RESIDUAL),
         ForecastCandidate("lightgbm-lags", "lightgbm", 0.4, _BOOSTER | _RANDOM),
-        ForecastCandidate("seasonal-naive", "seasonal-naive", 0.01),
         ForecastCandidate("xgboost-residual", "xgboost", 0.6, _BOOSTER, _RESIDUAL),
         ForecastCandidate("seasonal-linear-flat", "seasonal-linear", 0.02, {"drift": 0.0}),
         ForecastCandidate("logistic-lags", "logistic", 0.05),
         ForecastCandidate("catboost-lags", "catboost", 1.0, _BOOSTER | {"rounds": 300}),
     ]
+    # In a shorter history all windows overlap, so a window model would learn one period by heart.
+    has_windows = task.panel.validated_steps >= CONTEXT_HORIZONS * task.panel.horizon
+    return [c for c in candidates if has_windows or not c.model.startswith("window")]

@@ -281,8 +281,7 @@ class SeasonalNaive(PanelModel):
         history = self.history
         rows = history.locate_rows(X)
         values = self._look_up(rows, history.choose_origins(rows.steps), self._season)
-        means = history.impute_unseen(history.compute_series_means(), rows)
-        return np.where(np.isnan(values), means, values)
+        return history.fill_missing(values, rows)
 
     def _look_up(self, rows: PanelRows, origins: Array, season: int) -> Array:
         history = self.history

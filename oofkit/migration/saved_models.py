@@ -60,6 +60,7 @@ MOVED_MODULES = {
 
 MOVED_NAMES = {
     "oofkit.features.function_step:_CodeColumn": "types:SimpleNamespace",
+    "oofkit.features.history:History": "oofkit.forecasting.history:SeriesHistory",
     "oofkit.metrics.targets:TargetSchema": "oofkit.tasks.learning_tasks:LearningTask",
     "oofkit.metrics.targets:TaskType": "builtins:str",
     "oofkit.models.zoo.pytabkit:RealMLP": f"{__name__}:_RealMLP",

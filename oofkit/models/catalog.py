@@ -7,13 +7,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 ZOO_DIRECTORY = Path(__file__).with_name("zoo")
-FORECASTING_MODELS_FILE = ZOO_DIRECTORY.parents[1] / "forecasting" / "statistical.py"
+FORECASTING_DIRECTORY = ZOO_DIRECTORY.parents[1] / "forecasting"
 
 
 def describe_models() -> dict[str, str]:
     """Return each built-in model's summary by name, with the reason if it is unavailable."""
     descriptions = {}
-    for path in (*ZOO_DIRECTORY.glob("*.py"), FORECASTING_MODELS_FILE):
+    for path in (*ZOO_DIRECTORY.glob("*.py"), *FORECASTING_DIRECTORY.glob("*.py")):
         for summary, attributes in _iterate_registered_classes(ast.parse(path.read_bytes())):
             library = attributes.get("library")
             reason = library and explain_missing_library(library, attributes.get("extra", ""))

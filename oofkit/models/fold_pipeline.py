@@ -85,7 +85,7 @@ class FitContext:
         model = candidate.create_model(options)
         model.select_objective(target)
         if candidate.is_adapted(self.task):
-            model = self.task.adapt_model(model)
+            model = self.task.adapt_model(model, candidate.max_rows)
         np.random.seed(seed % SEED_MODULUS)  # For an estimator that has no `random_state`.
         model.fit(_adapt_input(model, X), target)
         self.effective_params[label] = model.get_effective_params()

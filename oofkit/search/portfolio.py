@@ -139,7 +139,8 @@ def list_candidate_specs(competition: Competition, profile: TableProfile) -> lis
 
 
 def _list_forecast_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
-    return [CandidateSpec(feature_set="plain", **c._asdict()) for c in list_forecast_candidates()]
+    candidates = list_forecast_candidates(competition.evaluator.targets[0])
+    return [CandidateSpec(feature_set="plain", **candidate._asdict()) for candidate in candidates]
 
 
 def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:

@@ -27,6 +27,8 @@ PART_DESCRIPTIONS = {
     "unweighted": "n-grams without naive Bayes weights",
     "lags": "features: lags of the target",
     "residual": "boosted from the seasonal linear model's forecast",
+    "small": "few rounds, on a sample of the rows",
+    "differences": "predicts the change since the last season",
     "flat": "no trend",
     "longer": "repeated with a longer time limit",
     r"rows(\d+)": "each fold is fitted on at most {} rows",

@@ -183,8 +183,8 @@ class LearningTask:
         """Return whether `adapt_model` wraps this class. The result then takes a DataFrame."""
         return False
 
-    def adapt_model(self, model: Any) -> Any:
-        """Return the model that fits this task with `model`."""
+    def adapt_model(self, model: Any, max_rows: int | None) -> Any:
+        """Return the model that fits this task, by fitting `model` on at most `max_rows` rows."""
         return model
 
     def configure_transformer(self, transformer: Any) -> None:

@@ -17,6 +17,7 @@ CANDIDATES = [
     Candidate("lightgbm", "residual", params=PARAMS, start_from="seasonal-linear"),
     Candidate(Ridge(), "ridge-lags", features=LagFeatures()),
 ]
+UNIVARIATE_MODELS = ["theta", "damped-trend", "window-linear", "window-mlp"]
 SETTINGS = "folds = { count = 2 }\n"
 
 
@@ -39,6 +40,36 @@ def test_forecast_of_growing_series_beats_seasonal_naive():
     assert "date" not in workspace.show("lightgbm").record.importance
 
 
+def test_univariate_models_beat_seasonal_naive_and_reach_later_dates():
+    table = make_panel(step_count=167)
+    table["y"] /= 1 + 0.1 * table.pop("promotion")
+    workspace, y_test = train_models(table[: 160 * 6], [*UNIVARIATE_MODELS, "seasonal-naive"])
+    baseline_error = get_test_error(workspace, "seasonal-naive", y_test)
+    later = table[160 * 6 :]
+    for name in UNIVARIATE_MODELS:
+        assert get_test_error(workspace, name, y_test) < 0.75 * baseline_error, name
+        predictions = workspace.predict(later.drop(columns="y"), name=name).y.to_numpy()
+        assert np.abs(predictions / later.y - 1).mean() < 0.1, name
+
+
+def test_univariate_models_forecast_the_quantile_of_a_pinball_loss():
+    table = make_panel(step_count=300).drop(columns="promotion")
+    table["y"] = np.random.default_rng(0).normal(100, 10, len(table))
+    workspace, _ = train_models(table, UNIVARIATE_MODELS, metric="pinball@0.9")
+    for name in UNIVARIATE_MODELS:
+        assert workspace.predictions(name).test.mean() == pytest.approx(112.8, abs=5), name
+
+
+def test_theta_forecasts_discontinued_and_launched_series():
+    table = make_panel(step_count=300)
+    steps, series = np.divmod(table.id, 6)
+    rates = np.select([series == 0, series == 1], [3 * (steps < 200), 3 * (steps > 265)], 3)
+    table["y"] = np.random.default_rng(0).poisson(rates)
+    workspace, _ = train_models(table, ["theta"], metric="rmse")
+    means = workspace.predictions("theta").test.reshape(-1, 6).mean(axis=0)
+    assert means == pytest.approx([0, 3, 3, 3, 3, 3], abs=0.6)
+
+
 def test_seasonal_naive_repeats_the_last_season():
     table = make_panel()
     workspace, _ = train_models(table, ["seasonal-naive"])
@@ -48,7 +79,7 @@ def test_seasonal_naive_repeats_the_last_season():
 
 def test_changing_targets_after_an_origin_changes_none_of_its_predictions():
     table = make_panel()
-    candidates = [*CANDIDATES, Candidate("seasonal-naive")]
+    candidates = [*CANDIDATES, *map(Candidate, ["seasonal-naive", "theta", "window-linear"])]
     workspace, _ = train_models(table, candidates, gap=2)
     folds = workspace.competition.folds
     origin = table.date[np.argmax(folds == 1)] - pd.Timedelta(days=3)

@@ -12,4 +12,5 @@ __all__ = ["MODELS", "find_model", "register_model"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
-importlib.import_module("oofkit.forecasting.statistical")
+for _name in ("statistical", "smoothing", "window_models"):
+    importlib.import_module(f"oofkit.forecasting.{_name}")
