@@ -24,6 +24,7 @@ from oofkit.store.file_tracking import register_memoized_function
 from oofkit.store.records import (
     IMPLEMENTATION_LABEL_PREFIX,
     LIBRARY_LABEL_PREFIX,
+    SCHEME_LABEL,
     VERSION_LABEL_PREFIXES,
 )
 from oofkit.user_code import is_user_file
@@ -180,7 +181,7 @@ class Fingerprint:
     """
 
     def __init__(self, root: Path) -> None:
-        self.components: dict[str, str] = {}
+        self.components = {SCHEME_LABEL: str(SCHEME_VERSION)}
         self.opaque_objects: list[str] = []
         self.modules: dict[str, types.ModuleType] = {}
         self.imported_modules: dict[str, types.ModuleType] = {}

@@ -26,6 +26,7 @@ MAX_FLOAT32_MAGNITUDE_RATIO = 1e3
 MAX_DERIVED_NAME_LENGTH = 90  # Leaves room in a name of 100 characters for one suffix.
 NAME_PATTERN = re.compile(r"\w([\w .+=@-]{0,98}[\w+=@-])?")
 LIBRARY_LABEL_PREFIX = "version of "
+SCHEME_LABEL = f"{LIBRARY_LABEL_PREFIX}oofkit"
 IMPLEMENTATION_LABEL_PREFIX = "implementation of "
 VERSION_LABEL_PREFIXES = (LIBRARY_LABEL_PREFIX, IMPLEMENTATION_LABEL_PREFIX)
 """The labels of the key components that an upgrade changes, and no edit of user code."""
@@ -104,9 +105,12 @@ class CacheKey:
     def list_changes(self, previous: CacheKey) -> list[str]:
         """Return the labels that differ from `previous`."""
         before, after = ({**key.context, **key.components} for key in (previous, self))
+        labels = list_changed_components(before, after)
+        if SCHEME_LABEL in labels and SCHEME_LABEL in before:
+            return [SCHEME_LABEL]  # The digests of two schemes cannot be compared.
         return [
             label
-            for label in list_changed_components(before, after)
+            for label in labels
             # A library or a class that only one of the two uses has not changed its version.
             if not label.startswith(VERSION_LABEL_PREFIXES) or (label in before and label in after)
         ]

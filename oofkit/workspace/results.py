@@ -16,7 +16,14 @@ MAX_LISTED_ITEMS = 12
 # Scores can be paired across a change of the feature columns, but not of these.
 _SCORING_COMPONENTS = ("rows", "folds", "metric")
 _VERSION_PATTERN = re.compile(r"(.+)~(\d+)")
-_DISPLAYED_COMPONENTS = {"model", "model class", "parameters", "fit parameters", "arrays"}
+_DISPLAYED_COMPONENTS = {
+    "model",
+    "model class",
+    "parameters",
+    "fit parameters",
+    "arrays",
+    "members",
+}
 
 
 @dataclass(frozen=True, repr=False)

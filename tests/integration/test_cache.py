@@ -76,7 +76,9 @@ def write_script(factor, comment=""):
     Path("factor.csv").write_text(f"factor\n{factor}\n")
 
 
-def test_cache_new_process_retrains_each_edit_and_nothing_else(python):
+def test_cache_new_process_retrains_each_edit_and_nothing_else(python, monkeypatch):
+    monkeypatch.setenv("LOKY_MAX_CPU_COUNT", "1")  # Each worker takes seconds to start.
+
     def run_script(directory):
         results = json.loads(python("-B", "script.py", directory).stdout)
         return pd.DataFrame.from_dict(results, "index", columns=["cached", "changes", "score"])
@@ -87,19 +89,16 @@ def test_cache_new_process_retrains_each_edit_and_nothing_else(python):
     assert len(first) == 12
     assert not first.cached.any()
 
-    write_script(1, comment="\n# a comment")
-    shutil.move("ws", "moved")
-    assert run_script("moved").cached.all()
-
     write_script(2)
-    second = run_script("moved")
+    second = run_script("ws")
     assert list(second.index[second.cached]) == ["unedited"]
     assert list(second.index[second.score == first.score]) == ["unedited"]
     assert "value of SCALE changed" in second.changes["global_value"]
     assert "get_factor changed" in second.changes["helper"]
     assert second.changes["data_file"] == [f"file {Path('factor.csv').resolve()} changed"]
 
-    write_script(1)
+    write_script(1, comment="\n# a comment")
+    shutil.move("ws", "moved")
     third = run_script("moved")
     assert third.cached.all()
     assert not any(third.changes)

@@ -6,6 +6,7 @@ import resource
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -18,7 +19,6 @@ from sklearn.linear_model import LogisticRegression
 
 class SlowEstimator(LogisticRegression):
     def fit(self, table, y):
-        time.sleep(0.05)
         while os.path.exists("limit") and os.path.getsize("fits") >= os.path.getsize("limit"):
             time.sleep(0.05)
         with contextlib.suppress(FileNotFoundError):
@@ -31,6 +31,7 @@ class SlowEstimator(LogisticRegression):
 models = {"first": SlowEstimator(alpha=1), "second": SlowEstimator(alpha=300)}
 """
 ARGUMENTS = ["run", "--dir", "ws", "--models", "first,second"]
+ONE_WORKER = {"LOKY_MAX_CPU_COUNT": "1"}  # Each worker takes seconds to start.
 FOLD_COUNT = 5
 TOTAL_FIT_COUNT = 2 * FOLD_COUNT
 
@@ -63,6 +64,7 @@ def read_submission_bytes():
 def start_command():
     return subprocess.Popen(
         [sys.executable, "-m", "oofkit", *ARGUMENTS],
+        env=os.environ | ONE_WORKER,
         text=True,
         start_new_session=True,
         stdout=subprocess.PIPE,
@@ -107,10 +109,16 @@ def test_run_killed_resumes_from_saved_folds(expected_submission, cli, fit_count
     assert count_fits() - previous_fit_count <= TOTAL_FIT_COUNT - fit_count
 
 
-def test_run_concurrent_commands_fit_each_fold_once(expected_submission):
-    with start_command() as first_process, start_command() as second_process:
-        output = first_process.stdout.read() + second_process.stdout.read()
-    assert [first_process.returncode, second_process.returncode] == [0, 0], output
+def test_run_concurrent_commands_fit_each_fold_once(expected_submission, cli):
+    Path("fits").touch()
+    Path("limit").write_text("...")
+    with start_command() as process:
+        wait_until(lambda: count_saved_folds() >= 3)
+        # The first command stays in the middle of a model until the second one has started.
+        threading.Timer(1, Path("limit").resolve().unlink).start()
+        cli(*ARGUMENTS)
+        output = process.stdout.read()
+    assert process.returncode == 0, output
     assert count_fits() == TOTAL_FIT_COUNT
     assert read_submission_bytes() == expected_submission
 
@@ -128,9 +136,8 @@ def test_run_full_disk_keeps_the_previous_submission(expected_submission, cli, p
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000))
 
-    result = python(
-        "-B", "-m", "oofkit", *ARGUMENTS, expected_exit_code=1, preexec_fn=limit_file_size
-    )
+    options = {"preexec_fn": limit_file_size, "env": os.environ | ONE_WORKER}
+    result = python("-B", "-m", "oofkit", *ARGUMENTS, expected_exit_code=1, **options)
     assert "disk space" in result.stderr
     assert read_submission_bytes() == previous_submission
     assert not [*Path("ws").rglob("*.part")]

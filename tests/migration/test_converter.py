@@ -156,6 +156,14 @@ def test_conversion_first_fixture_reproduces_scores_and_submission():
     assert workspace.blend(name="new").weights.keys() == {"logistic", "knn", "teammate"}
 
 
+def test_conversion_retrained_record_names_the_upgrade_and_keeps_its_old_version():
+    unpack_fixture("2-time-folds")
+    workspace = open_workspace()
+    assert workspace.train("knn").changes == ["version of oofkit changed"]
+    assert workspace.train("knn").cached
+    assert workspace.show("knn").version_count == 2
+
+
 def test_conversion_keeps_the_manual_selection_and_its_submission():
     root = unpack_fixture("2-binary-external-and-history")
     submission = (root / "submission.csv").read_bytes()

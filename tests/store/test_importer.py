@@ -147,24 +147,22 @@ def test_add_logits_under_log_loss_are_excluded():
     assert "another scale" in workspace.add("sets")[0].record.exclusion_reason
 
 
-@pytest.mark.parametrize("transform", [logit, lambda p: 100 * p, lambda p: (p / (1 - p)) ** 3])
 @pytest.mark.parametrize(
     ("task", "metric"),
     [("binary", "auc"), ("binary", "average_precision"), ("regression", "spearman")],
 )
-def test_add_any_scale_under_a_rank_metric_keeps_its_score_and_is_ensembled(
-    task, metric, transform
-):
+def test_add_any_scale_under_a_rank_metric_keeps_its_score_and_is_ensembled(task, metric):
     workspace = make_workspace(task, ROW_COUNT, metric=metric)
     weak_score = workspace.train("ridge", features=lambda table: table[["b"]]).score
-    oof, test = map(transform, make_valid_predictions(0))
-    save_pair("team", oof, test)
-    (result,) = workspace.add("sets")
-    assert not result.record.exclusion_reason
-    assert result.record.score == workspace.competition.evaluator.score(oof[:, None]).value
-    assert (workspace.predictions("team").test[:, 0].argsort() == test.argsort()).all()
-    for combined in (workspace.linear(), workspace.climb()):
-        assert combined.score > result.record.score - 0.01 > weak_score
+    for transform in (logit, lambda p: 100 * p, lambda p: (p / (1 - p)) ** 3):
+        oof, test = map(transform, make_valid_predictions(0))
+        save_pair("team", oof, test)
+        (result,) = workspace.add("sets")
+        assert not result.record.exclusion_reason
+        assert result.record.score == workspace.competition.evaluator.score(oof[:, None]).value
+        assert (workspace.predictions("team").test[:, 0].argsort() == test.argsort()).all()
+        for combined in (workspace.linear(), workspace.climb()):
+            assert combined.score > result.record.score - 0.01 > weak_score
 
 
 @pytest.mark.parametrize("metric", ["auc", "map@3"])
