@@ -1,7 +1,7 @@
 """Choose and compute statistics of the side rows that each row may see.
 
 No statistic reads a label. Side rows are sorted by key and time, so a row sees one range of them.
-Floating-point sums restart with each key, so no row outside a range affects even its rounding.
+Floating-point sums restart with each key, so no later row affects even the rounding of a range.
 """
 
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,10 @@ WINDOW_STEPS = tuple(4**power for power in range(16))
 MAX_WINDOW_COUNT = 3
 # A longer window holds nearly all of a history, and repeats the statistics that have no window.
 MAX_WINDOW_FRACTION = 0.8
-MIN_LEVEL_KEYS = 5  # A rarer level can fill no leaf of a tree.
+MIN_LEVEL_SUPPORT = 5  # A rarer level can fill no leaf of a tree.
+# Many rows may share a longer range, whose cost would then be quadratic without running values.
+MAX_DIRECT_ROWS = 256
+_RUNNING_METHODS: dict[np.ufunc, str] = {np.add: "cumsum", np.minimum: "cummin", np.maximum: "cummax"}
 QUANTILES = {"q25": 0.25, "median": 0.5, "q75": 0.75}
 
 
@@ -68,19 +71,19 @@ class History:
     side_times : ndarray of shape (side rows,) or None
         The order of a key's rows. Without it, no statistic depends on their order.
     keys : ndarray of shape (rows,)
-        Key codes, with -1 for a row that sees nothing.
+        Key codes, in ascending order, with -1 for a row that sees nothing.
     cutoffs : ndarray of shape (rows,) or None
-        A row sees only the side rows whose time is earlier.
+        A row sees only the side rows whose time is earlier. They ascend within a key.
     """
 
     def __init__(
         self, side_keys: Array, side_times: Array | None, keys: Array, cutoffs: Array | None
     ) -> None:
         self.cutoffs = cutoffs
-        self._keys = keys
+        self.keys = keys
         if cutoffs is not None and side_times is not None:
             side_keys = np.where(np.isnan(side_times), -1, side_keys)
-            self._keys = np.where(np.isnan(cutoffs), -1, keys)
+            self.keys = np.where(np.isnan(cutoffs), -1, keys)
         rows = np.flatnonzero(side_keys >= 0)
         self._distinct_times = np.zeros(1)
         ranks: Any = 0
@@ -113,28 +116,48 @@ class History:
         is_seen = (indices >= self.starts) & (indices < self.stops)
         return np.where(is_seen, _take_clipped(values, indices), default)
 
-    def accumulate(self, values: Array, method: str = "cumsum") -> Array:
-        """Return the running sum, minimum or maximum within each key."""
-        return getattr(pd.Series(values, copy=False).groupby(self.groups), method)().to_numpy()
-
-    def sum_ranges(self, running_sums: Array, starts: Array) -> Array:
-        """Return the sums from `starts`, given the result of `accumulate`."""
-        return self.take(running_sums, self.stops - 1, 0) - self.take(running_sums, starts - 1, 0)
-
-    @cached_property
-    def groups(self) -> pd.Categorical:
-        """The side rows' keys in a form that pandas groups without hashing."""
-        return pd.Categorical.from_codes(self.side_keys, range(self.side_keys.max(initial=0) + 1))
+    def reduce(self, values: Array, starts: Array, operation: np.ufunc = np.add) -> Array:
+        """Return the sum of `values` in each range from `starts`, or an extreme of a whole one."""
+        return _reduce_ranges(operation, values, self.side_keys, starts, self.stops)
 
     @cached_property
     def key_starts(self) -> Array:
-        """The index of the first side row of each side row's key."""
-        is_first = np.diff(self.side_keys, prepend=-1) != 0
-        return np.flatnonzero(is_first)[is_first.cumsum() - 1]
+        """The index of each key's first side row."""
+        return np.flatnonzero(np.diff(self.side_keys, prepend=-1))
+
+    @cached_property
+    def elapsed_times(self) -> Array:
+        """Each side row's time since the first one of its key."""
+        times: Any = self.times
+        # A row without a time is first, and counts as being at the earliest known time.
+        origins = np.fmin.reduceat(times, self.key_starts) if len(times) else times
+        return np.nan_to_num(times - self.repeat_by_key(origins))
+
+    def repeat_by_key(self, values: Array) -> Array:
+        """Return one of `values`, which has one per key, for each side row."""
+        return values.repeat(np.diff(self.key_starts, append=len(self.rows)))
 
     def _search(self, times: Array | float) -> Array:
         ranks = self._distinct_times.searchsorted(times)
-        return self._positions.searchsorted(self._keys * self._stride + ranks)
+        return self._positions.searchsorted(self.keys * self._stride + ranks)
+
+
+def _reduce_ranges(
+    operation: np.ufunc, values: Array, keys: Array, starts: Array, stops: Array
+) -> Array:
+    """Reduce ranges of `values`, each within one key and in ascending order. An empty one gives 0."""
+    results = np.zeros(len(starts))
+    is_long = stops - starts > MAX_DIRECT_ROWS
+    is_short = (stops > starts) & ~is_long
+    if is_short.any():
+        bounds = np.column_stack([starts[is_short], stops[is_short]]).ravel()
+        results[is_short] = operation.reduceat(np.append(values, 0), bounds)[::2]
+    if is_long.any():
+        running = pd.Series(values).groupby(keys).transform(_RUNNING_METHODS[operation]).to_numpy()
+        starts = starts[is_long]
+        is_inside = (starts > 0) & (keys[starts - 1] == keys[starts])
+        results[is_long] = running[stops[is_long] - 1] - np.where(is_inside, running[starts - 1], 0)
+    return results
 
 
 def _take_clipped(values: Array, indices: Array) -> Array:
@@ -147,6 +170,7 @@ class _Column:
     def __init__(self, history: History, values: pd.Series) -> None:
         self._history = history
         self._values = values
+        self._rows_by_code: dict[int, Array] = {}
 
     @cached_property
     def numbers(self) -> Array:
@@ -175,20 +199,26 @@ class _Column:
         return np.flatnonzero(self._is_valid)
 
     @cached_property
-    def _running_sums(self) -> Array:
-        return self._history.accumulate(np.nan_to_num(self.numbers))
+    def _valid_counts(self) -> Array:
+        """The number of values before each index."""
+        return np.r_[0, self._is_valid.cumsum()]
+
+    @cached_property
+    def summands(self) -> Array:
+        return np.where(self._is_valid, self.numbers, 0)
 
     @cached_property
     def _deviations(self) -> Array:
         """Differences from the key's first value, whose squares lose no precision to an offset."""
-        first_rows = self._valid_rows.searchsorted(np.arange(len(self.numbers)))
-        origins = _take_clipped(self.numbers[self._valid_rows], first_rows)
-        return np.nan_to_num(self.numbers - origins[self._history.key_starts])
+        history = self._history
+        first_rows = self._valid_counts[history.key_starts]
+        origins = _take_clipped(self.numbers, _take_clipped(self._valid_rows, first_rows))
+        return np.where(self._is_valid, self.numbers - history.repeat_by_key(origins), 0)
 
     @cached_property
     def _quantiles(self) -> pd.DataFrame:
-        groups = pd.Series(self.numbers).groupby(self._history.groups, observed=False)
-        return groups.quantile(list(QUANTILES.values())).unstack()
+        groups = pd.Series(self.numbers).groupby(self._history.side_keys)
+        return groups.quantile(list(QUANTILES.values())).unstack().reindex(columns=list(QUANTILES.values()))
 
     @property
     def is_category(self) -> bool:
@@ -206,20 +236,19 @@ class _Column:
     def compute(self, statistic: str, starts: Array) -> Any:
         """Return `statistic` for each row of the history."""
         history = self._history
-        low, high = (self._valid_rows.searchsorted(bound) for bound in (starts, history.stops))
+        low, high = self._valid_counts[starts], self._valid_counts[history.stops]
         counts = high - low
         match statistic:
             case "sum":
-                return history.sum_ranges(self._running_sums, starts)
+                return history.reduce(self.summands, starts)
             case "mean":
-                return history.sum_ranges(self._running_sums, starts) / counts
+                return history.reduce(self.summands, starts) / counts
             case "missing fraction":
                 return 1 - counts / (history.stops - starts)
             case "min" | "max":
-                neutral = np.inf if statistic == "min" else -np.inf
-                values = np.where(self._is_valid, self.numbers, neutral)
-                extremes = history.accumulate(values, f"cum{statistic}")
-                return history.take(extremes, np.where(counts, history.stops - 1, -1))
+                operation, neutral = (np.minimum, np.inf) if statistic == "min" else (np.maximum, -np.inf)
+                extremes = history.reduce(np.where(self._is_valid, self.numbers, neutral), starts, operation)
+                return np.where(counts, extremes, np.nan)
             case "std":
                 deviations = self._deviations
                 squares = self._sum(deviations**2) - self._sum(deviations) ** 2 / counts
@@ -237,8 +266,7 @@ class _Column:
             case "distinct count":
                 first_rows = np.flatnonzero(self.is_first_occurrence)
                 return first_rows.searchsorted(history.stops) - first_rows.searchsorted(starts)
-        quantiles = self._quantiles[QUANTILES[statistic]].to_numpy()
-        return history.take(quantiles[history.side_keys], starts)
+        return self._quantiles[QUANTILES[statistic]].reindex(history.keys).to_numpy()
 
     def compute_for_level(
         self, aggregate: Aggregate, starts: Array, weights: _Column | None
@@ -247,22 +275,21 @@ class _Column:
         history = self._history
         codes, levels = self.encoding
         (code,) = levels.get_indexer([aggregate.level])
-        rows = np.flatnonzero(codes == code) if code >= 0 else np.zeros(0, int)
+        if code not in self._rows_by_code:
+            self._rows_by_code[code] = np.flatnonzero((codes == code) & (code >= 0))
+        rows = self._rows_by_code[code]
         low, high = rows.searchsorted(starts), rows.searchsorted(history.stops)
         if weights is None:
             is_count = aggregate.statistic == "count"
             return high - low if is_count else (high - low) / (history.stops - starts)
-        values = pd.Series(np.nan_to_num(weights.numbers[rows]))
-        running_sums = values.groupby(history.side_keys[rows]).cumsum().to_numpy()
-        return np.where(high > low, _take_clipped(running_sums, high - 1), 0)
+        return _reduce_ranges(np.add, weights.summands[rows], history.side_keys[rows], low, high)
 
     def _sum(self, values: Array) -> Array:
-        return self._history.sum_ranges(self._history.accumulate(values), self._history.starts)
+        return self._history.reduce(values, self._history.starts)
 
     def _compute_slopes(self, counts: Array) -> Array:
         """Return the least-squares slope over time."""
-        times: Any = self._history.times
-        elapsed = np.nan_to_num(times - times[self._history.key_starts]) * self._is_valid
+        elapsed = self._history.elapsed_times * self._is_valid
         time_sums = self._sum(elapsed)
         squares = self._sum(elapsed**2)
         variances = squares - time_sums**2 / counts
@@ -348,11 +375,12 @@ def choose_aggregates(
     general = list(_list_general(history, numbers, gaps, [*categories], recent_counts, windows))
     # Levels get at least a quarter, since in some tables they hold all the signal.
     level_count = max(max_count - len(general), max_count // 4)
-    by_level = _choose_by_level(categories, numbers, recent_counts, level_count)
+    by_level = _choose_by_level(history, categories, numbers, recent_counts, level_count)
     return general[: max_count - len(by_level)] + by_level
 
 
 def _choose_by_level(
+    history: History,
     categories: dict[str, pd.DataFrame], numbers: list[str], recent_counts: list[int], count: int
 ) -> list[Aggregate]:
     """Return up to `count` aggregates of single levels, given the results of `count_levels`."""
@@ -364,7 +392,9 @@ def _choose_by_level(
         else:
             recent = [Aggregate("fraction", recent_rows=rows) for rows in recent_counts[1:2]]
             variants = [Aggregate("count"), *recent, Aggregate("fraction"), *sums]
-        row_counts = counts.row_count[counts.key_count >= MIN_LEVEL_KEYS].nlargest(count)
+        # With cutoffs, the rows of one key differ in their counts.
+        support = counts.key_count if history.cutoffs is None else counts.row_count
+        row_counts = counts.row_count[support >= MIN_LEVEL_SUPPORT].nlargest(count)
         for level, row_count in row_counts.sort_index().items():
             # Frequent levels precede rare ones, and a level's later variants count for less.
             for rank, variant in enumerate(variants[:count], 1):

@@ -3,14 +3,19 @@
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Self
 
+import pandas as pd
+
 from oofkit.competition.readers import (
     TABLE_SUFFIXES,
+    FrameTable,
     TableFile,
     normalize_name,
     require_column,
+    resolve_column_name,
     select_files,
     strip_compression,
 )
@@ -24,6 +29,7 @@ _FILENAME_PATTERNS = {
     "test": ("test", "test(ing)?(data|set)?", "(?!.*(train|subm|sampl)).*test.*"),
     "sample": ("samplesubmission", ".*(sample|example).*(sub|solution).*|sample", ".*submi.*"),
 }
+_LABELS_PATTERN = re.compile("(train(ing)?)?(labels?|targets?|y)(train)?")
 
 
 @dataclass(frozen=True)
@@ -52,12 +58,14 @@ class CompetitionFiles:
 def find_competition_files(paths: WorkspacePaths, settings: Settings) -> CompetitionFiles:
     """Open the declared train, test and sample files, or identify them by their names."""
     names = [path.name for path in select_files(paths.data_directory.iterdir(), TABLE_SUFFIXES)]
-    role_names = {
-        role: getattr(settings, role) or _find_filename(role, names) for role in _FILENAME_PATTERNS
-    }
+    role_names = _find_role_names(paths, settings, names)
     train, test, sample = (
         open_data_file(paths, name, settings) if name else None for name in role_names.values()
     )
+    if train and sample and role_names["test"] in (None, sample.name):
+        test = _select_sample_ids(
+            train, sample, settings, has_side_tables=len(names) > len((train, sample))
+        )
     if train is None or test is None:
         role = "test" if train else "train"
         raise OofkitError(
@@ -109,14 +117,153 @@ def get_test_filename(filename: str, names: Iterable[str]) -> str | None:
     return next(matches, None) if count else None
 
 
-def _find_filename(role: str, names: list[str]) -> str | None:
+def _find_role_names(
+    paths: WorkspacePaths, settings: Settings, names: list[str]
+) -> dict[str, str | None]:
+    """Return the names of train, test and the sample. Train is the table with the target."""
+
+    def list_columns(name: str) -> list[str]:
+        return open_data_file(paths, name, settings).columns
+
+    def is_side_table(name: str) -> bool:
+        """Return whether a table has a counterpart for test with all its columns."""
+        test_name = get_test_filename(name, names)
+        test_columns = list_columns(test_name) if test_name else []
+        return all(resolve_column_name(column, test_columns) for column in list_columns(name))
+
+    sample = settings.sample or _select_filename("sample", _match_filenames("sample", names))
+    matches = [settings.train] if settings.train else _match_filenames("train", names)
+    label_names = [
+        name for name in names if _LABELS_PATTERN.fullmatch(normalize_name(get_stem(name)))
+    ]
+    # Test may have an empty target column, so the sample must ask for a column that train lacks.
+    if sample and not settings.train and (len(matches) > 1 or label_names):
+        target_name = list_columns(sample)[-1]
+        matches = (
+            [
+                name
+                for name in matches
+                if not is_side_table(name) or resolve_column_name(target_name, list_columns(name))
+            ]
+            or label_names
+            or matches
+        )
+    train = _select_filename("train", matches)
+    test = settings.test or _select_test_filename(train or "", names)
+    return {"train": train, "test": test, "sample": sample}
+
+
+def _select_test_filename(train: str, names: list[str]) -> str | None:
+    """Return test, which is not the counterpart of a training table other than `train`."""
+    side_names = {
+        get_test_filename(name, names) for name in names if get_stem(name) != get_stem(train)
+    }
+    return _select_filename(
+        "test", _match_filenames("test", [n for n in names if n not in side_names])
+    )
+
+
+def _match_filenames(role: str, names: list[str]) -> list[str]:
     for pattern in _FILENAME_PATTERNS[role]:
-        matches = [name for name in names if re.fullmatch(pattern, normalize_name(get_stem(name)))]
-        if len(matches) > 1:
-            raise OofkitError(
-                f"{' and '.join(matches[:4])} could each be the {role} table. "
-                f'Choose with {role} = "{matches[0]}" in {SETTINGS_FILENAME}.'
-            )
-        if matches:
-            return matches[0]
-    return None
+        if matches := [n for n in names if re.fullmatch(pattern, normalize_name(get_stem(n)))]:
+            return matches
+    return []
+
+
+def _select_filename(role: str, matches: list[str]) -> str | None:
+    if len(matches) > 1:
+        raise OofkitError(
+            f"{' and '.join(matches[:4])} could each be the {role} table. "
+            f'Choose with {role} = "{matches[0]}" in {SETTINGS_FILENAME}.'
+        )
+    return next(iter(matches), None)
+
+
+# Test rows that exist only as the sample's ids, and long tables.
+
+
+def _select_sample_ids(
+    train: TableFile, sample: TableFile, settings: Settings, *, has_side_tables: bool
+) -> TableFile | None:
+    """Return the sample's id, or the columns of train that it joins, as the test table."""
+    id_name = sample.columns[0]
+    if not settings.id_from and resolve_column_name(id_name, train.columns):
+        # Without another table, rows that have only an id have no features.
+        return read_distinct_rows(sample, [id_name]) if has_side_tables else None
+    names = settings.id_from or _find_id_parts(train, sample, settings.id_separator)
+    return split_ids(sample, names, settings.id_separator) if names else None
+
+
+def read_distinct_rows(file: TableFile, names: list[str]) -> TableFile:
+    """Return the distinct rows of some columns of `file`, as text and in the file's order."""
+    names = [get_file_column(file, name) for name in names]
+    return FrameTable(file.read(names, names).to_pandas().drop_duplicates(), file.name)
+
+
+def split_ids(file: TableFile, names: list[str], separator: str) -> TableFile:
+    """Return the columns `names` that the first column of `file` joins with `separator`."""
+    ids = file.read(file.columns[:1])[file.columns[0]].to_pandas()
+    # Codes such as `air_0a1b` tend to come first, and dates or numbers last.
+    parts = ids.str.rsplit(separator, n=len(names) - 1, expand=True)
+    if parts.shape[1] != len(names) or parts.isna().any(axis=None):
+        raise OofkitError(
+            f"The ids of {file.name}, such as {ids[0]}, must join {format_list(names)} with "
+            f"{separator!r}. Check id_from and id_separator in {SETTINGS_FILENAME}."
+        )
+    return FrameTable(parts.set_axis(names, axis=1), file.name)
+
+
+def _find_id_parts(train: TableFile, sample: TableFile, separator: str) -> list[str]:
+    """Return the columns of train that the sample's ids join, if there is one such reading."""
+    names = [name for name in train.columns if not resolve_column_name(name, sample.columns)]
+    names = [name for name in names if name not in train.nested_columns]
+    values = train.read(names, names).to_pandas()
+    ids = sample.read(sample.columns[:1])[sample.columns[0]].to_pandas()
+
+    def find_columns(part: pd.Series) -> list[str]:
+        # A time has new values, in the same notation.
+        return [name for name in names if part.isin(values[name].unique()).mean() > 1 / 2] or [
+            name for name in names if _mask_digits(values[name]) == _mask_digits(part)
+        ]
+
+    readings = []
+    for count in range(2, int(ids.str.count(re.escape(separator)).min()) + 2):
+        parts = ids.str.rsplit(separator, n=count - 1, expand=True)
+        for reading in map(list, product(*(find_columns(part) for _, part in parts.items()))):
+            if len(set(reading)) == count and not values.duplicated(reading).any():
+                readings.append(reading)
+    if len(readings) > 1:
+        raise OofkitError(
+            f"The ids of {sample.name} could join {' or '.join(map(str, readings[:3]))}. Choose "
+            f"with id_from = {readings[0]} in {SETTINGS_FILENAME}."
+        )
+    return readings[0] if readings else []
+
+
+def _mask_digits(strings: pd.Series) -> str:
+    return re.sub(r"\d+", "0", str(strings.iloc[0]))
+
+
+def collapse_long_tables(files: CompetitionFiles, id_name: str) -> CompetitionFiles:
+    """Return one row per id with its labels, if train and test are long. They become side tables.
+
+    They are long if an id has two rows on average, and one value in each column that test lacks.
+    """
+    if not resolve_column_name(id_name, files.train.columns):
+        return files
+    label_names = [n for n in files.train.columns if not resolve_column_name(n, files.test.columns)]
+    id_column = get_file_column(files.train, id_name)
+    names = [id_column, *label_names]
+    rows = files.train.read(names, names).to_pandas()
+    is_constant = rows.groupby(id_column)[label_names].nunique().max() <= 1
+    labels = rows.groupby(id_column, sort=False, as_index=False)[
+        is_constant.index[is_constant]
+    ].first()
+    if not is_constant.any() or 2 * len(labels) > len(rows):
+        return files
+    return replace(
+        files,
+        train=FrameTable(labels, files.train.name),
+        test=read_distinct_rows(files.test, [id_name]),
+        unused_names=[*files.unused_names, files.train.name, files.test.name],
+    )

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from oofkit.competition.files import CompetitionFiles, get_file_column
+from oofkit.competition.files import CompetitionFiles, collapse_long_tables, get_file_column
 from oofkit.competition.readers import UNNAMED_COLUMN, normalize_name, parsers, resolve_column_name
 from oofkit.competition.readers.dates import parse_dates
 from oofkit.competition.settings import Settings
@@ -70,7 +70,12 @@ def read_requested_rows(
             files = indexed_files if name == UNNAMED_COLUMN else files
         elif indexed_files.test is files.test:
             return RequestedRows(files, test, sample, columns)
-    return RequestedRows(files, files.test.read(columns.test), sample, columns)
+    test = files.test.read(columns.test)
+    is_long = sample is not None and len(test) >= 2 * len(sample) and len(columns.test) == 1
+    if is_long and not _is_unique(test[columns.test[0]]):
+        files = collapse_long_tables(files, columns.test[0])
+        test = files.test.read(columns.test)
+    return RequestedRows(files, test, sample, columns)
 
 
 def _read_sample(files: CompetitionFiles) -> pa.Table | None:

@@ -44,6 +44,8 @@ MIN_ABBREVIATION_LENGTH = 3
 MAX_PHASE_COUNT = 53  # A shared `week`, `day` or `hour` with so few values may be a cycle.
 # A cutoff that leaves fewer rows any side row means that the table describes the time after them.
 MIN_EARLIER_FRACTION = 0.05
+# A table of prices or weather covers some periods and keys beyond the rows, but not mostly those.
+MAX_SIDE_ROWS_PER_ROW = 4
 _GENERIC_WORDS = {"id", "key", "no", "nr", "num", "number", "code", "index", "idx", "sk"}
 _BIRTH_PATTERN = re.compile(r"birth|born|\bdob\b")
 
@@ -380,7 +382,7 @@ class _JoinInference:
                 if tables.is_unique(key) and tables.is_consistent(key):
                     return key
             for key, time in product(combinations(pairs, length - 1), time_pairs):
-                if tables.is_unique([*key, time]) and self._is_known_in_advance(tables, key, time):
+                if self._is_known_in_advance(tables, key, time) and tables.is_unique([*key, time]):
                     return [*key, time]
         return None
 
@@ -392,11 +394,11 @@ class _JoinInference:
         """
         if not key:
             return not _list_named_ids(tables.side)
+        if len(tables.side) > MAX_SIDE_ROWS_PER_ROW * len(tables.rows):
+            return False
         test_tables = self._get_tables(self._test_files.get(tables.filename, tables.filename))
         test_coverage = test_tables.match_rows([*key, time])[self._rows.is_test].mean()
-        return bool(
-            test_coverage >= MIN_AGREEMENT and tables.measure_side_coverage([*key, time]) >= 1 / 4
-        )
+        return bool(test_coverage >= MIN_AGREEMENT)
 
     def _find_lookup(
         self, rows: pd.DataFrame, excluded_names: Sequence[str], filename: str

@@ -242,17 +242,26 @@ class _Match:
         time_names = join.time or [name for name in [join.order] if name]
         self.side_times = get_side_times(side, time_names) if time_names else None
         self.has_dates = bool(time_names) and side[time_names[0]].dtype.kind == "M"
-        self._queried_keys = self.keys
-        self.indices: Any = slice(None)
-        if cutoffs is None:
-            self._queried_keys, self.indices = np.unique_inverse(self.keys)
-        elif self.has_dates and not np.any(np.mod(get_side_times(side, time_names), 1) > 0):
-            cutoffs = np.floor(cutoffs)  # A side row of the same day may be later.
         self._cutoffs = cutoffs
+        if cutoffs is not None and self.has_dates and not np.any(np.mod(get_side_times(side, time_names), 1) > 0):
+            self._cutoffs = np.floor(cutoffs)  # A side row of the same day may be later.
 
     @cached_property
     def history(self) -> History:
-        return History(self.side_keys, self.side_times, self._queried_keys, self._cutoffs)
+        rows = self._distinct_rows[0]
+        cutoffs = None if self._cutoffs is None else self._cutoffs[rows]
+        return History(self.side_keys, self.side_times, self.keys[rows], cutoffs)
+
+    @property
+    def indices(self) -> Array:
+        """Each row's index among the rows of `history`."""
+        return self._distinct_rows[1]
+
+    @cached_property
+    def _distinct_rows(self) -> tuple[Array, Array]:
+        """One row for each key and cutoff, in their order, and each row's index among those."""
+        ranks = 0 if self._cutoffs is None else np.unique_inverse(self._cutoffs).inverse_indices
+        return np.unique_all(self.keys * len(self.keys) + ranks)[1:3]
 
     @cached_property
     def has_unique_keys(self) -> bool:
@@ -532,7 +541,9 @@ def _encode_key_part(*columns: pd.Series) -> Array:
     elif kinds in ("Oi", "Of"):  # The side table has lost its leading zeros.
         values = values.str.replace(r"^0+(\d+)$", r"\1", regex=True)
     merged = np.full(len(values) + len(side_values), -1)
-    if len(values) and len(side_values):
+    if values.dtype == side_values.dtype and kinds != "OO":
+        merged = pd.factorize(pd.concat([values, side_values]))[0]
+    elif len(values) and len(side_values):
         frames = (part.to_frame("key") for part in (values, side_values))
         sources = [read_source_table(FrameTable(frame), ["key"]) for frame in frames]
         cells = [ColumnCells("key", source.file, source.get_column("key")) for source in sources]

@@ -203,7 +203,11 @@ class CompetitionLoader:
         files = find_competition_files(self._paths, declared)
         record_settings(**files.settings)
         was_numbered = "format" in previous and not previous.get("id")
-        rows = read_requested_rows(files, declared, prefers_row_numbers=was_numbered)
+        if files.sample and files.test.name == files.sample.name and len(files.test.columns) > 1:
+            record_settings(id_from=files.test.columns)
+        rows = read_requested_rows(
+            files, declared.model_copy(update=found), prefers_row_numbers=was_numbered
+        )
         id_names = list(rows.id_columns.test)
         if len(id_names) > 1 or declared.id_from:
             record_settings(id_from=id_names)
@@ -238,7 +242,7 @@ class CompetitionLoader:
             metric=metric,
             sources=[train, test, original] if original else [train, test],
             columns=columns,
-            unused_names=files.unused_names,
+            unused_names=rows.files.unused_names,
             targets=targets,
             train_ids=train_ids,
             test_ids=test_ids,

@@ -10,7 +10,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from oofkit.competition.files import get_test_filename, open_data_file, open_table
+from oofkit.competition.files import (
+    get_test_filename,
+    open_data_file,
+    open_table,
+    read_distinct_rows,
+    split_ids,
+)
 from oofkit.competition.ids import concatenate_ids
 from oofkit.competition.join_inference import complete_declared_joins, infer_joins
 from oofkit.competition.joins import SideFile, SideFiles, SideTable, TrainingRows, fit_join
@@ -91,6 +97,16 @@ class RowParser:
         """Return the columns of `source` that `dtypes` lists, and `schema` adapted to its rows."""
         file = _open_source(source, settings)
         id_names = settings.id_columns
+        side_files = dict(self.side_files)
+        if settings.test in side_files:  # New rows of a long table are their own side rows.
+            side_files[settings.test] = side_files[settings.test].replace_rows(
+                file, settings.date_order
+            )
+            file = read_distinct_rows(file, id_names)
+        elif (
+            settings.test == settings.sample and file.columns == schema.header and settings.id_from
+        ):
+            file = split_ids(file, id_names, settings.id_separator)
         file = file.with_unnamed_column() if UNNAMED_COLUMN in id_names else file
         time_name = settings.folds.column if settings.folds else None
         used_names = {
@@ -122,7 +138,7 @@ class RowParser:
         for note in chain(*typed.column_notes.values()):
             logger.warning("%s", note)
         for side_table in self.side_tables:
-            frame = side_table.join(frame, self.side_files)
+            frame = side_table.join(frame, side_files)
         frame = append_date(frame, time_name)
         row_count = len(source_table.table)
         _validate_row_count(frame, row_count, file.name)

@@ -1,5 +1,6 @@
 """Side tables are found, and add columns to the same rows without showing them their future."""
 
+import shutil
 import tomllib
 from pathlib import Path
 from tempfile import mkdtemp
@@ -163,6 +164,20 @@ def test_aggregates_without_a_row_time_use_all_rows_in_time_order():
     for index, key in rows.customer_id[:8].items():
         seen = events[events.customer_id == key].sort_values("paid_at")
         expected = compute_expected(seen) | {"amount median": seen.amount.median()}
+        actual = {name: table[f"{name} (events)"][index] for name in expected}
+        assert actual == pytest.approx(expected, rel=1e-5)
+
+
+def test_aggregates_of_long_histories_equal_those_of_the_earlier_rows():
+    rows, _ = make_customers()
+    rows["customer_id"] %= 2
+    events = pd.concat(make_customers(seed)[1] for seed in range(6)).sort_values("paid_at")
+    events["customer_id"] %= 2
+    events = events.drop_duplicates(["customer_id", "paid_at"], ignore_index=True)
+    table = create_workspace(rows, events=events).competition.table
+    for index, row in rows[60::3].iterrows():
+        seen = events[(events.customer_id == row.customer_id) & (events.paid_at < row.date)]
+        expected = compute_expected(seen)
         actual = {name: table[f"{name} (events)"][index] for name in expected}
         assert actual == pytest.approx(expected, rel=1e-5)
 
@@ -389,3 +404,76 @@ def test_tables_for_train_and_for_test_are_joined_each_to_its_own_rows():
     expected = [value / 2 for value in (*range(60, 120), *range(0, -20, -1))]
     assert competition.table["a max (log)"].tolist() == expected
     assert competition.parse_rows(rows[60:]).table["a max (log)"].tolist() == expected[60:]
+
+
+def make_sequences():
+    """Return a long table of 150 ids, whose label is the sign of the trend, and the sample."""
+    rng = np.random.default_rng(0)
+    slopes = rng.normal(size=150)
+    long = pd.DataFrame({"run_id": np.arange(1000, 1150).repeat(4), "step": [*range(4)] * 150})
+    long["level"] = (rng.normal(size=150).repeat(4) + slopes.repeat(4) * long.step).round(3)
+    labels = pd.DataFrame({"run_id": range(1000, 1150), "y": (slopes > 0).astype(int)})
+    return long, labels[:-30], labels[-30:].assign(y=0), slopes
+
+
+def write_long_tables(long, labels, sample):
+    return {"train.csv": long.merge(labels), "test.csv": long[-120:]}
+
+
+def write_labels_apart(long, labels, sample):
+    return {"train.csv": long[:-120], "test.csv": long[-120:], "train_labels.csv": labels}
+
+
+def write_prefixed_tables(long, labels, sample):
+    tables = {"train_base.csv": labels, "test_base.csv": sample[["run_id"]]}
+    return tables | {"train_series.csv": long[:-120], "test_series.csv": long[-120:]}
+
+
+def write_partitions(long, labels, sample):
+    return {"train.csv": labels} | {
+        f"series.parquet/run_id={key}/part-0.parquet": rows.drop(columns="run_id")
+        for key, rows in long.groupby("run_id")
+    }
+
+
+def write_file_per_id(long, labels, sample):
+    return {"train.csv": labels} | {
+        f"runs/{key}.csv": rows[["level"]] for key, rows in long.groupby("run_id")
+    }
+
+
+@pytest.mark.parametrize(
+    "write_layout",
+    [
+        write_long_tables,
+        write_labels_apart,
+        write_prefixed_tables,
+        write_partitions,
+        write_file_per_id,
+    ],
+)
+def test_each_layout_of_sequences_gives_one_row_per_id_with_its_trend(write_layout):
+    *tables, slopes = make_sequences()
+    for name, table in (write_layout(*tables) | {"sample_submission.csv": tables[2]}).items():
+        path = Path("source", name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        (table.to_csv if path.suffix == ".csv" else table.to_parquet)(path, index=False)
+    workspace = Workspace.create(shutil.make_archive("runs", "zip", "source"), "ws", metric="auc")
+    for competition in (workspace.competition, Workspace("ws").competition):
+        assert competition.y.tolist() == tables[1].y.tolist()
+        trends = competition.table.filter(like="level trend").squeeze()
+        np.testing.assert_allclose(trends, slopes, atol=1e-3)
+    new_rows = competition.parse_rows(workspace.path / "data" / competition.settings.test)
+    pd.testing.assert_frame_equal(new_rows.table, competition.test.reset_index(drop=True))
+
+
+def test_test_rows_are_split_from_the_sample_ids():
+    dates = pd.date_range(START, periods=40).strftime("%Y-%m-%d")
+    rows = pd.DataFrame({"date": dates.repeat(2), "shop": ["air_a1", "air_b2"] * 40})
+    sample = pd.DataFrame({"id": rows.shop + "_" + rows.date, "y": 0})[-10:]
+    source = write_tables(Path("source"), rows.assign(y=np.sin(rows.index))[:-10], None, sample)
+    competition = Workspace.create(source, "ws", metric="rmse").competition
+    assert competition.settings.id_from == ["shop", "date"]
+    assert competition.test.date.tolist() == pd.to_datetime(rows.date[-10:]).tolist()
+    new_rows = competition.parse_rows(source / "sample_submission.csv")
+    assert new_rows.ids.to_pylist() == sample.id.tolist()
