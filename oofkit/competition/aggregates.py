@@ -25,7 +25,11 @@ MAX_WINDOW_FRACTION = 0.8
 MIN_LEVEL_SUPPORT = 5  # A rarer level can fill no leaf of a tree.
 # Many rows may share a longer range, whose cost would then be quadratic without running values.
 MAX_DIRECT_ROWS = 256
-_RUNNING_METHODS: dict[np.ufunc, str] = {np.add: "cumsum", np.minimum: "cummin", np.maximum: "cummax"}
+_RUNNING_METHODS: dict[np.ufunc, str] = {
+    np.add: "cumsum",
+    np.minimum: "cummin",
+    np.maximum: "cummax",
+}
 QUANTILES = {"q25": 0.25, "median": 0.5, "q75": 0.75}
 
 
@@ -218,7 +222,11 @@ class _Column:
     @cached_property
     def _quantiles(self) -> pd.DataFrame:
         groups = pd.Series(self.numbers).groupby(self._history.side_keys)
-        return groups.quantile(list(QUANTILES.values())).unstack().reindex(columns=list(QUANTILES.values()))
+        return (
+            groups.quantile(list(QUANTILES.values()))
+            .unstack()
+            .reindex(columns=list(QUANTILES.values()))
+        )
 
     @property
     def is_category(self) -> bool:
@@ -246,8 +254,12 @@ class _Column:
             case "missing fraction":
                 return 1 - counts / (history.stops - starts)
             case "min" | "max":
-                operation, neutral = (np.minimum, np.inf) if statistic == "min" else (np.maximum, -np.inf)
-                extremes = history.reduce(np.where(self._is_valid, self.numbers, neutral), starts, operation)
+                operation, neutral = (
+                    (np.minimum, np.inf) if statistic == "min" else (np.maximum, -np.inf)
+                )
+                extremes = history.reduce(
+                    np.where(self._is_valid, self.numbers, neutral), starts, operation
+                )
                 return np.where(counts, extremes, np.nan)
             case "std":
                 deviations = self._deviations
@@ -381,7 +393,10 @@ def choose_aggregates(
 
 def _choose_by_level(
     history: History,
-    categories: dict[str, pd.DataFrame], numbers: list[str], recent_counts: list[int], count: int
+    categories: dict[str, pd.DataFrame],
+    numbers: list[str],
+    recent_counts: list[int],
+    count: int,
 ) -> list[Aggregate]:
     """Return up to `count` aggregates of single levels, given the results of `count_levels`."""
     priorities = {}

@@ -137,7 +137,7 @@ def _find_role_names(
         name for name in names if _LABELS_PATTERN.fullmatch(normalize_name(get_stem(name)))
     ]
     # Test may have an empty target column, so the sample must ask for a column that train lacks.
-    if sample and not settings.train and (len(matches) > 1 or label_names):
+    if sample and not settings.train and (len(set(map(get_stem, matches))) > 1 or label_names):
         target_name = list_columns(sample)[-1]
         matches = (
             [

@@ -243,7 +243,11 @@ class _Match:
         self.side_times = get_side_times(side, time_names) if time_names else None
         self.has_dates = bool(time_names) and side[time_names[0]].dtype.kind == "M"
         self._cutoffs = cutoffs
-        if cutoffs is not None and self.has_dates and not np.any(np.mod(get_side_times(side, time_names), 1) > 0):
+        if (
+            cutoffs is not None
+            and self.has_dates
+            and not np.any(np.mod(get_side_times(side, time_names), 1) > 0)
+        ):
             self._cutoffs = np.floor(cutoffs)  # A side row of the same day may be later.
 
     @cached_property

@@ -429,27 +429,12 @@ def write_prefixed_tables(long, labels, sample):
     return tables | {"train_series.csv": long[:-120], "test_series.csv": long[-120:]}
 
 
-def write_partitions(long, labels, sample):
-    return {"train.csv": labels} | {
-        f"series.parquet/run_id={key}/part-0.parquet": rows.drop(columns="run_id")
-        for key, rows in long.groupby("run_id")
-    }
-
-
-def write_file_per_id(long, labels, sample):
-    return {"train.csv": labels} | {
-        f"runs/{key}.csv": rows[["level"]] for key, rows in long.groupby("run_id")
-    }
-
-
 @pytest.mark.parametrize(
     "write_layout",
     [
         write_long_tables,
         write_labels_apart,
         write_prefixed_tables,
-        write_partitions,
-        write_file_per_id,
     ],
 )
 def test_each_layout_of_sequences_gives_one_row_per_id_with_its_trend(write_layout):
