@@ -149,7 +149,7 @@ class History:
 def _reduce_ranges(
     operation: np.ufunc, values: Array, keys: Array, starts: Array, stops: Array
 ) -> Array:
-    """Reduce ranges of `values`, each within one key and in ascending order. An empty one gives 0."""
+    """Reduce ascending ranges of `values`, each within one key. An empty one gives 0."""
     results = np.zeros(len(starts))
     is_long = stops - starts > MAX_DIRECT_ROWS
     is_short = (stops > starts) & ~is_long

@@ -265,7 +265,8 @@ class _Match:
     def _distinct_rows(self) -> tuple[Array, Array]:
         """One row for each key and cutoff, in their order, and each row's index among those."""
         ranks = 0 if self._cutoffs is None else np.unique_inverse(self._cutoffs).inverse_indices
-        return np.unique_all(self.keys * len(self.keys) + ranks)[1:3]
+        distinct = np.unique_all(self.keys * len(self.keys) + ranks)
+        return distinct.indices, distinct.inverse_indices
 
     @cached_property
     def has_unique_keys(self) -> bool:
