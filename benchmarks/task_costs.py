@@ -15,7 +15,7 @@ from harness import make_empty_directory
 
 from oofkit import Workspace
 from oofkit.execution import Scheduler, Task, TaskState
-from oofkit.search.table_profile import TableProfile
+from oofkit.search.costs import TableProfile
 
 
 def get_cost_key(task: Task) -> str | None:

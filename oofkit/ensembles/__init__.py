@@ -11,6 +11,7 @@ from oofkit.ensembles.cross_fitting import (
     cross_fit_ensemble,
     fit_ensemble,
 )
+from oofkit.ensembles.estimator_stacking import EstimatorStack
 from oofkit.ensembles.functional import Ensemble, blend, hill_climb, linear_stack, xgboost_stack
 from oofkit.ensembles.hill_climbing import HillClimbing
 from oofkit.ensembles.linear_stacking import LinearStack
@@ -31,6 +32,7 @@ __all__ = [
     "Ensemble",
     "EnsembleTree",
     "Ensembler",
+    "EstimatorStack",
     "FittedEnsemble",
     "FittedEnsembler",
     "HillClimbing",

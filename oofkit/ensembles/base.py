@@ -41,7 +41,7 @@ class WeightedSum:
 
     With `is_probability`, predictions stay within [0, 1] even if some weights are negative.
     `min_value` is a lower bound on the link scale. `smoothing` is the weight of the uniform
-    distribution that is mixed into probabilities.
+    distribution that is mixed into probabilities. With sorted `levels`, the nearest is predicted.
     """
 
     weights: Array
@@ -49,6 +49,7 @@ class WeightedSum:
     is_probability: bool = False
     min_value: float = -np.inf
     smoothing: float = 0.0
+    levels: Array | None = None
 
     @property
     def required_indices(self) -> Array:
@@ -66,10 +67,17 @@ class WeightedSum:
         needs_clipping = self.is_probability and bool((self.weights < 0).any())
         margin = self.compute_margin(members)
         predictions = invert_link(margin, members.link, needs_clipping=needs_clipping)
+        if self.levels is not None:
+            return snap_to_levels(predictions, self.levels)
         if not self.smoothing:
             return predictions
         class_count = BINARY_CLASS_COUNT if margin.ndim == 1 else margin.shape[1]
         return (1 - self.smoothing) * predictions + self.smoothing / class_count
+
+
+def snap_to_levels(values: Array, levels: Array) -> Array:
+    """Return the element of the sorted `levels` that is nearest to each of `values`."""
+    return levels[((levels[1:] + levels[:-1]) / 2).searchsorted(values)]
 
 
 class Ensembler:

@@ -76,6 +76,7 @@ STEP_SIZES = (1, 0.5, 0.2, 0.05)  # A backtracking line search.
 EVIDENCE_SCALE_NATS = 10
 # n rows are no evidence for probabilities far below 1 / n, which separable classes would get.
 SMOOTHING_ROWS = 0.3
+MIN_ROWS_PER_LEVEL = 10  # With fewer, a row would gain from snapping to its own label.
 
 
 @dataclass(frozen=True)
@@ -221,6 +222,10 @@ def calibrate_stack(
         margin = stack_factor * stack_margin + climb_factor * climb_margin + bias
         return objective.compute_loss(np.maximum(margin, min_value))
 
+    # A metric of ranks ignores the scale and the shift, and one member has no mixture.
+    probes = (climb_margin, 2 * climb_margin + shift_directions.sum(axis=0))
+    if len(matrix) == 1 and len({objective.compute_loss(margin) for margin in probes}) == 1:
+        return WeightedSum(climb_weights)
     initial_params = np.zeros((2, 2 + len(shift_directions)))
     initial_params[1, 1] = 1 / MIXTURE_STEP
     params = minimize_loss(compute_loss, min(initial_params, key=compute_loss))
@@ -247,6 +252,8 @@ def minimize_loss(compute_loss: Callable[[Array], float], initial_params: Array)
 
 def _climb_best_members(objective: EnsembleObjective) -> Array:
     matrix = objective.matrix
+    if len(matrix) == 1:
+        return np.ones(1)
     losses = [objective.compute_loss(values) for values in matrix.values]
     indices = np.argsort(losses, kind="stable")[:CLIMB_MEMBER_COUNT]
     best_members = PredictionMatrix(matrix.values[indices], matrix.link)
@@ -535,7 +542,7 @@ class LinearStack(Ensembler):
             stack = calibrate_stack(stack, matrix, target)
         if matrix.link == "logit" and not target.metric.is_rank_based:
             return replace(stack, smoothing=SMOOTHING_ROWS / matrix.row_count)
-        return stack
+        return _snap_if_better(stack, matrix, target)
 
     @limit_blas_threads()
     def minimize_training_loss(
@@ -572,6 +579,19 @@ class LinearStack(Ensembler):
         if self.negative and (params[: len(matrix)] < 0).any():
             params = _shrink_negative_weights(model, params, objective.estimate_dispersion(current))
         return WeightedSum(*objective.split_params(params))
+
+
+def _snap_if_better(
+    stack: WeightedSum, matrix: PredictionMatrix, target: ScoringTarget
+) -> WeightedSum:
+    """Predict the nearest observed label if that improves the metric, as it can for a quantile."""
+    if not isinstance(target.objective, Quantile):
+        return stack
+    levels = np.unique(target.y)
+    if MIN_ROWS_PER_LEVEL * len(levels) > len(target.y):
+        return stack
+    stacks = (stack, replace(stack, levels=levels))
+    return min(stacks, key=lambda fit: target.compute_loss(fit.predict(matrix)))
 
 
 def _calibrate_mean(matrix: PredictionMatrix, target: ScoringTarget) -> Array:

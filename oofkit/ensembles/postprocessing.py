@@ -9,7 +9,7 @@ from typing import Any, Self, override
 import numpy as np
 
 from oofkit.arrays import Array, from_logits, normalize_rows
-from oofkit.ensembles.base import Ensembler, WeightedSum, fit_consensus
+from oofkit.ensembles.base import Ensembler, WeightedSum, fit_consensus, snap_to_levels
 from oofkit.ensembles.linear_stacking import LOG_SCALE_STEP, LinearStack, minimize_loss
 from oofkit.ensembles.prediction_matrix import Link, LinkedPredictions, PredictionMatrix
 from oofkit.errors import OofkitError, make_unknown_name_error
@@ -28,7 +28,7 @@ def _round_values(values: Array, grid: float | Array) -> Array:
     """Round to a multiple of a number, or to the nearest element of a sorted array."""
     if not isinstance(grid, np.ndarray):
         return np.round(values / grid) * grid
-    return grid[((grid[1:] + grid[:-1]) / 2).searchsorted(values)]
+    return snap_to_levels(values, grid)
 
 
 def _transform_logits(values: Array, argument: float, operation: Callable[..., Array]) -> Array:

@@ -1,9 +1,10 @@
 """Feature crosses: column pairs, triples, bins and numbers as categories."""
 
-from collections.abc import Sequence
+import heapq
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations, islice
-from typing import override
+from typing import ClassVar, override
 
 import numpy as np
 import pandas as pd
@@ -31,8 +32,11 @@ MAX_PAIRED_COLUMNS = 13  # Their 78 pairs, with counts, fill `MAX_ENCODED_COLUMN
 MIN_ROWS_PER_CODE = 3  # With fewer, most rows have no neighbor in their group.
 BIN_COUNT = 12  # A pair of binned columns then has 144 well-filled cells.
 MIN_BINNED_VALUES = 4 * BIN_COUNT  # Fewer values serve as bins themselves.
-SHORTLIST_SIZE = 30  # Only these are scored again after each selection.
-MAX_SHORTLISTS = 3  # Each costs a pass over all pairs.
+MAX_DIGIT_COLUMNS = 8  # Each gives up to six keys, which are scored singly.
+DIGIT_EXPONENTS = (-2, -1, 0, 1)  # From cents to tens, where rounding habits leave their traces.
+FINE_BIN_COUNTS = (96, 768)  # Steps of eight from `BIN_COUNT`.
+MAX_ROUNDED_PAIR_COLUMNS = 4  # A fine grid of two columns, such as coordinates, is a location.
+MIN_LEAD_FRACTION = 0.7  # Of the next cross's score, which is stale and so overstated.
 EXTENDED_PAIR_COUNT = 5  # All triples would take seven times as long as the pairs.
 MIN_Z_SCORE = 3.0  # Under one of 300 crosses passes by chance.
 SMOOTHING_ROWS = 8  # Within `SMOOTHING_RANGE` of the encoding that follows.
@@ -48,9 +52,13 @@ class Crosses(Encoder):
     ----------
     most : int, default=12
         Maximum number of crosses.
+    digits : bool, default=False
+        Also consider each decimal digit of the numbers, and their finer roundings.
     """
 
+    version: ClassVar[int] = 2
     most: int = 12
+    digits: bool = False
 
     @override
     def fit_transform(self, fold: FoldData) -> tuple[FittedTargetEncoding, FeatureMatrix]:
@@ -58,8 +66,19 @@ class Crosses(Encoder):
         row_indices = np.arange(row_count)[subsample_rows(row_count, MAX_SCORED_ROWS)]
         residuals, gains = _compute_residuals(fold, row_indices)
         keys = _select_keys(fold.matrix, gains)
-        sampled_codes = {name: key.codes[row_indices] for name, key in keys.items()}
-        crosses = _select_crosses(sampled_codes, residuals, self.most)
+        names = sorted(keys)
+        trials = [*combinations(names, 1), *combinations(names, 2)]
+        if self.digits:
+            digit_keys, digit_trials = _create_digit_keys(fold.matrix, gains)
+            keys |= digit_keys
+            trials += digit_trials
+        codes = {name: key.codes[row_indices] for name, key in keys.items()}
+        z_scores = _score_crosses(codes, trials, residuals)
+        pairs = [c for c in trials if len(c) > 1 and z_scores[c] > MIN_Z_SCORE]
+        best_pairs = heapq.nlargest(EXTENDED_PAIR_COUNT, pairs, key=z_scores.__getitem__)
+        triples = {tuple(sorted({*pair, name})) for pair in best_pairs for name in names}
+        z_scores |= _score_crosses(codes, triples - z_scores.keys(), residuals)
+        crosses = _select_crosses(codes, z_scores, residuals, self.most)
         crossed_keys = (_cross_keys([keys[name] for name in cross]) for cross in crosses)
         return encode_keys(fold, crossed_keys, with_counts=True)
 
@@ -70,6 +89,8 @@ class CategoryPairs(Encoder):
 
     Between id columns, many pairs each carry too little signal for `Crosses` to select them.
     """
+
+    version: ClassVar[int] = 2
 
     @override
     def fit_transform(self, fold: FoldData) -> tuple[FittedTargetEncoding, FeatureMatrix]:
@@ -111,52 +132,63 @@ def _select_keys(matrix: FeatureMatrix, gains: Array) -> dict[str, GroupingKey]:
     return dict(list(keys.items())[:MAX_KEYS])
 
 
+def _create_digit_keys(
+    matrix: FeatureMatrix, gains: Array
+) -> tuple[dict[str, GroupingKey], list[Cross]]:
+    """Return the digits and roundings of the most useful numbers, and their crosses to score."""
+    keys = {}
+    rounded_names = []
+    indices = [i for i in np.argsort(-gains, kind="stable") if not matrix.level_counts[i]]
+    for index in indices[:MAX_DIGIT_COLUMNS]:
+        column_name = matrix.names[index]
+        value_count = len(pd.unique(matrix.values[:, index]))
+        discretizers = {
+            f"{column_name} in {count} bins": Discretizer.fit_transform(matrix, index, count)[0]
+            for count in FINE_BIN_COUNTS
+            if count < value_count
+        }
+        rounded_names += list(discretizers)[:1]
+        for exponent in DIGIT_EXPONENTS if value_count > MIN_BINNED_VALUES else ():
+            name = f"{column_name} digit of {10.0**exponent:g}"
+            discretizers[name] = Discretizer(index, 10, digit_exponent=exponent)
+        for name, discretizer in discretizers.items():
+            if np.ptp(codes := discretizer.transform(matrix).astype(np.int32)):
+                keys[name] = GroupingKey(name, (discretizer,), codes)
+    paired_names = sorted(keys.keys() & rounded_names[:MAX_ROUNDED_PAIR_COLUMNS])
+    return keys, [*combinations(keys, 1), *combinations(paired_names, 2)]
+
+
 def _cross_keys(keys: Sequence[GroupingKey]) -> GroupingKey:
     discretizers = tuple(key.discretizers[0] for key in keys)
     codes = combine_codes(discretizers, [key.codes for key in keys])
     return GroupingKey(" × ".join(key.name for key in keys), discretizers, codes)
 
 
-def _select_crosses(codes: dict[str, Array], residuals: Array, max_count: int) -> list[Cross]:
+def _select_crosses(
+    codes: dict[str, Array], z_scores: dict[Cross, float], residuals: Array, max_count: int
+) -> list[Cross]:
     """Select greedily. Removing each cross's effect from the residuals excludes near duplicates."""
     selected: list[Cross] = []
-    for _ in range(MAX_SHORTLISTS):
-        shortlist = _shortlist_crosses(codes, residuals)
-        groups = {
-            cross: _assign_groups(codes, cross) for cross in shortlist if cross not in selected
-        }
-        while len(selected) < max_count:
-            z_scores = {cross: _compute_z_score(groups[cross], residuals) for cross in groups}
-            if not (ranked := _rank_crosses(z_scores)):
-                break
-            selected.append(ranked[0])
-            effects = _compute_leave_one_out_means(groups.pop(ranked[0]), residuals)
+    # A selection seldom raises another cross's score, so only the leader is scored again.
+    queue = sorted((-z, cross) for cross, z in z_scores.items() if z > MIN_Z_SCORE)
+    while queue and len(selected) < max_count:
+        _, cross = heapq.heappop(queue)
+        groups = _assign_groups(codes, cross)
+        if (z_score := _compute_z_score(groups, residuals)) <= MIN_Z_SCORE:
+            continue
+        if queue and z_score < -MIN_LEAD_FRACTION * queue[0][0]:
+            heapq.heappush(queue, (-z_score, cross))
+        else:
+            selected.append(cross)
+            effects = _compute_leave_one_out_means(groups, residuals)
             residuals = residuals - RESIDUAL_STEP_SIZE * effects
-        # Near duplicates of one strong cross can fill a shortlist, and so hide every other cross.
-        if len(shortlist) < SHORTLIST_SIZE or len(selected) == max_count:
-            break
     return selected
 
 
-def _shortlist_crosses(codes: dict[str, Array], residuals: Array) -> list[Cross]:
-    """Score every key and pair of keys, and then the triples that extend the best pairs."""
-    z_scores: dict[Cross, float] = {}
-
-    def score_crosses(crosses: list[Cross]) -> None:
-        for cross in crosses:
-            if cross not in z_scores:
-                z_scores[cross] = _compute_z_score(_assign_groups(codes, cross), residuals)
-
-    score_crosses([*combinations(sorted(codes), 1), *combinations(sorted(codes), 2)])
-    best_pairs = [cross for cross in _rank_crosses(z_scores) if len(cross) > 1]
-    for pair in best_pairs[:EXTENDED_PAIR_COUNT]:
-        score_crosses([tuple(sorted({*pair, name})) for name in codes])
-    return _rank_crosses(z_scores)
-
-
-def _rank_crosses(z_scores: dict[Cross, float]) -> list[Cross]:
-    ranked = sorted(z_scores, key=lambda cross: -z_scores[cross])[:SHORTLIST_SIZE]
-    return [cross for cross in ranked if z_scores[cross] > MIN_Z_SCORE]
+def _score_crosses(
+    codes: dict[str, Array], crosses: Iterable[Cross], residuals: Array
+) -> dict[Cross, float]:
+    return {cross: _compute_z_score(_assign_groups(codes, cross), residuals) for cross in crosses}
 
 
 def _assign_groups(codes: dict[str, Array], cross: Cross) -> Array:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
-from typing import NamedTuple, Self, override
+from typing import ClassVar, NamedTuple, Self, override
 
 import numpy as np
 import pandas as pd
@@ -21,13 +21,19 @@ MAX_ENCODED_COLUMNS = 160  # A booster's time grows with its columns.
 MIN_ENCODED_LEVELS = 5  # A tree separates fewer levels by itself.
 MIN_DISTINCT_NUMBERS = 10  # The same holds for numbers, whose order helps the tree.
 MIN_ROWS_PER_NUMBER = 5  # The mean of fewer rows is mostly noise.
+OMITTED_FOLD_COUNT = 3
+"""The inner folds that do not encode a row. With only its own omitted, a tree that identifies the
+group could subtract the encoding from the group's total, and read that fold's labels."""
 SMOOTHING_RANGE = (1, 30)  # In rows. The estimate is noisy, and can be negative.
+DIGIT_TOLERANCE = 2e-7  # Just above the relative rounding error of single precision.
 VARIANCE_EPSILON = 1e-12  # Guards a division by zero.
 
 
 @dataclass(frozen=True, eq=False)
 class Discretizer:
-    """Maps one column to codes: its categories, its `distinct_values` or bins between `edges`.
+    """Maps one column to codes: its categories, `distinct_values`, bins, or one decimal digit.
+
+    Bins lie between `edges`. The digit is that of the power `digit_exponent` of ten.
 
     Codes are below `code_count`, except that an unseen value gets `code_count` itself.
     """
@@ -36,6 +42,12 @@ class Discretizer:
     code_count: int
     distinct_values: Array | None = None
     edges: Array | None = None
+    digit_exponent: int | None = None
+
+    @property
+    def has_levels(self) -> bool:
+        """Whether each value has its own code, so that a new value can be unseen."""
+        return self.edges is None and self.digit_exponent is None
 
     @classmethod
     def fit_transform(
@@ -57,6 +69,11 @@ class Discretizer:
     def transform(self, matrix: FeatureMatrix) -> Array:
         """Return the code of each row."""
         values = matrix.values[:, self.column_index]
+        if self.digit_exponent is not None:
+            # The factor undoes the rounding of a value such as 0.3 to just below it.
+            scaled = np.abs(values, dtype=np.float64) * (1 + DIGIT_TOLERANCE)
+            digits = scaled / 10.0**self.digit_exponent % 10
+            return np.nan_to_num(digits, nan=self.code_count).astype(np.int64)
         if self.edges is not None:
             return np.where(np.isnan(values), 0, self.edges.searchsorted(values, "right") + 1)
         if self.distinct_values is not None:
@@ -112,7 +129,7 @@ class FittedTargetEncoding:
             if table.count_name and (is_unseen := group_indices < 0).any():
                 keys = pd.DataFrame(
                     {
-                        index: matrix.get_groups(item.column_index) if item.edges is None else codes
+                        index: matrix.get_groups(item.column_index) if item.has_levels else codes
                         for index, (item, codes) in enumerate(
                             zip(table.discretizers, code_arrays, strict=True)
                         )
@@ -133,6 +150,7 @@ class TargetEncoding(Encoder):
         Also encode numeric columns whose values repeat, with each value as a category.
     """
 
+    version: ClassVar[int] = 2
     numbers: bool = False
 
     @override
@@ -190,26 +208,26 @@ def _compute_group_means(
 ) -> tuple[Array, Array]:
     """Return each group's smoothed mean, and each row's encoding.
 
-    Each inner fold is encoded from the others, or under time order from the earlier ones.
+    Each inner fold is encoded from most of the others, or under time order from the earlier ones.
     """
     train_groups = group_indices[: len(y)]
     weights = np.ones(len(y)) if target.sample_weight is None else target.sample_weight
     prior = np.average(y, weights=weights)
     residuals = weights * (y - prior)
-    sums = np.bincount(train_groups, residuals, group_count)
-    counts = np.bincount(train_groups, weights, group_count)
-    smoothing = _estimate_smoothing(sums, counts, y - prior, weights)
-    group_means = sums / (counts + smoothing)
+    fold_ids = target.inner_fold_ids.astype(np.intp)
+    cells = fold_ids * group_count + train_groups
+    sums, counts = (
+        np.bincount(cells, values, INNER_FOLD_COUNT * group_count).reshape(INNER_FOLD_COUNT, -1)
+        for values in (residuals, weights)
+    )
+    smoothing = _estimate_smoothing(sums.sum(axis=0), counts.sum(axis=0), y - prior, weights)
+    group_means = sums.sum(axis=0) / (counts.sum(axis=0) + smoothing)
     encoded = group_means[group_indices]
-    for inner_fold in reversed(range(INNER_FOLD_COUNT)):
-        rows = np.flatnonzero(target.inner_fold_ids == inner_fold)
-        groups = train_groups[rows]
-        other_sums = sums - np.bincount(groups, residuals[rows], group_count)
-        other_counts = counts - np.bincount(groups, weights[rows], group_count)
-        encoded[rows] = other_sums[groups] / (other_counts[groups] + smoothing)
-        if target.is_time_ordered:
-            sums = other_sums
-            counts = other_counts
+    lags = np.subtract.outer(*[np.arange(INNER_FOLD_COUNT)] * 2)
+    is_source = (
+        lags > 0 if target.is_time_ordered else lags % INNER_FOLD_COUNT >= OMITTED_FOLD_COUNT
+    )
+    encoded[: len(y)] = (is_source @ sums / (is_source @ counts + smoothing)).take(cells)
     return (group_means + prior).astype(np.float32), (encoded + prior).astype(np.float32)
 
 

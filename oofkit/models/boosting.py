@@ -17,21 +17,26 @@ from oofkit.models.base import SEED_MODULUS, FitOptions, Model, ResourceProfile
 from oofkit.models.sklearn_adapter import apply_class_weight
 from oofkit.tasks import Logistic, Softmax, TrainingTarget
 
-LARGE_TABLE_ROWS = 40_000
-SMALL_TABLE_ROWS = 1500
-MAX_ROUNDS = 6000
-MAX_LEARNING_RATE = 0.35
-MAX_PILOT_LEARNING_RATE = 0.25
-PILOT_RATE_MULTIPLIER = 4
-PILOT_HOLDOUT_FOLDS = 2
-SMALL_TABLE_PILOT_COUNT = 3
+LARGE_TABLE_ROWS = 40_000  # A tenth of these rows stops a fit accurately, and is barely missed.
+MIN_HOLDOUT_TABLE_ROWS = 5000  # A tenth of fewer rows is too noisy, even to save time.
+SMALL_TABLE_ROWS = 1500  # On fewer rows, one pilot's round count is mostly noise.
+MAX_ROUNDS = 6000  # Early stopping ends a fit long before.
+MAX_LEARNING_RATE = 0.35  # Beyond this, a step overshoots by more than the rounds that it saves.
+MAX_PILOT_LEARNING_RATE = 0.25  # At a higher rate, a pilot overfits before it has converged.
+PILOT_RATE_MULTIPLIER = 4  # So a pilot takes about a quarter of the final fit's time.
+PILOT_HOLDOUT_FOLDS = 2  # The final fit uses these rows, so a pilot can spare a fifth.
+SMALL_TABLE_PILOT_COUNT = 3  # Their validation rows then cover most of the table.
+PILOT_COST_RATIO = 1.6  # A pilot and a fit on all rows, relative to one early-stopped fit.
+MIN_REFINEMENT = 2  # A second fit pays if it can have this multiple of the first one's rounds.
+TIMED_ROUNDS = 3  # The first includes the setup, and the others are timed.
+UNINTERRUPTED_TIMED_ROUNDS = 100  # On a GPU, fewer rounds take less time than the setup varies.
 FULL_DATA_MULTIPLIER = 1.2
 """A fit on all rows takes this multiple of a pilot fit's rounds, and of its time per round."""
 TYPICAL_TOTAL_STEP = 25
 """The product of rounds and learning rate at which a fit on a large table converges."""
 RATE_SCALE = 1.6
 """With too few rounds to converge, the best learning rate is this over their square root."""
-MIN_COMPLETED_FRACTION = 0.7
+MIN_COMPLETED_FRACTION = 0.7  # A final fit that ends sooner is worse than its pilot.
 
 # Parameters copied from notebooks use any of these names, and must override the defaults.
 ALIASES = {
@@ -55,7 +60,8 @@ class Booster(Model):
     """Gradient-boosted trees. Without `rounds`, early stopping on an inner split chooses them.
 
     A small table, a refit and time order cannot spare validation rows, so a pilot fit at a higher
-    learning rate finds the rounds, and the model is then fitted on all rows.
+    learning rate finds the rounds, and the model is then fitted on all rows. Under a deadline, a
+    few timed rounds decide the learning rate, and whether there is time for a pilot.
 
     Attributes
     ----------
@@ -68,6 +74,8 @@ class Booster(Model):
     resources = ResourceProfile(memory_multiplier=3, is_multithreaded=True, min_time_fraction=0.2)
     logit_objectives: ClassVar[tuple[str, ...]]
     _booster: Any
+    _round_end_time = -math.inf
+    _round_seconds = math.inf
 
     def __init__(self, params: Mapping[str, Any], options: FitOptions) -> None:
         super().__init__(params, options)
@@ -121,6 +129,12 @@ class Booster(Model):
         """Whether `run_boosting` stops at the deadline."""
         return True
 
+    def end_round(self) -> bool:
+        """Record the end of a boosting round. Return whether the deadline has passed."""
+        now = time.monotonic()
+        self._round_seconds, self._round_end_time = now - self._round_end_time, now
+        return now > self.options.deadline
+
     def get_early_stopping_rounds(self, learning_rate: float) -> int:
         """Return the number of rounds without improvement after which boosting stops."""
         return int(self.params.get("early_stopping_rounds") or np.clip(3 / learning_rate, 12, 100))
@@ -141,12 +155,12 @@ class Booster(Model):
                 X = X.take(is_train)
                 target = target.take(is_train)
             self._train(self.build_dataset(X, target), None, learning_rate, rounds, holdout_folds)
-        elif target.structure_row_count >= LARGE_TABLE_ROWS and not target.uses_all_rows:
-            datasets = self._split_dataset(X, target, target.get_validation_mask(1))
-            schedule = self._plan_schedule(datasets, learning_rate, rounds or MAX_ROUNDS)
-            self._train(*datasets, *schedule, 1)
-        else:
+        elif target.uses_all_rows or target.structure_row_count < (
+            LARGE_TABLE_ROWS if math.isinf(self.options.deadline) else MIN_HOLDOUT_TABLE_ROWS
+        ):
             self._fit_after_pilot(X, target, learning_rate, rounds)
+        else:
+            self._fit_with_holdout(X, target, learning_rate, rounds)
 
     @override
     def predict(self, X: FeatureMatrix, base_margin: Array | float | None = None) -> Array:
@@ -218,34 +232,59 @@ class Booster(Model):
         }
         return round_count
 
-    def _plan_schedule(
-        self, datasets: tuple[Any, Any], learning_rate: float, max_rounds: int
-    ) -> tuple[float, int]:
-        """Return a learning rate and a round limit at which boosting converges by the deadline."""
-        if math.isinf(self.options.deadline):
-            return learning_rate, max_rounds
-        trial_rounds = 5 if self.is_interruptible else 100
-        durations = []
-        for rounds in (1, 1, trial_rounds):  # The first call also bins the data.
-            start_time = time.monotonic()
-            round_count = self.run_boosting(*datasets, learning_rate, rounds)
-            durations.append(time.monotonic() - start_time)
-        _, setup_seconds, trial_seconds = durations
-        round_seconds = max(
-            (trial_seconds - setup_seconds) / (trial_rounds - 1), trial_seconds / (4 * trial_rounds)
-        )
-        remaining_seconds = max(self.options.remaining_seconds, 1e-3)
-        if not self.is_interruptible:
-            affordable_rounds = int((remaining_seconds - setup_seconds) / round_seconds)
-            max_rounds = min(max_rounds, max(affordable_rounds, round_count))
-        round_fraction = round_seconds / remaining_seconds
-        required_rate = min(TYPICAL_TOTAL_STEP * round_fraction, RATE_SCALE * round_fraction**0.5)
-        return max(learning_rate, min(required_rate, MAX_LEARNING_RATE)), max_rounds
+    def _measure_round_seconds(self, datasets: tuple[Any, Any], learning_rate: float) -> float:
+        """Return the duration of one round, from a few rounds that are then discarded."""
+        if self.is_interruptible:
+            self.run_boosting(*datasets, learning_rate, TIMED_ROUNDS)
+            return self._round_seconds
+        self.run_boosting(*datasets, learning_rate, 1)  # The first call also bins the data.
+        start_time = time.monotonic()
+        self.run_boosting(*datasets, learning_rate, UNINTERRUPTED_TIMED_ROUNDS)
+        return (time.monotonic() - start_time) / UNINTERRUPTED_TIMED_ROUNDS
 
-    def _fit_after_pilot(
+    def _fit_with_holdout(
         self, X: FeatureMatrix, target: TrainingTarget, rate: float, max_rounds: int | None
     ) -> None:
-        """Fit on all rows for as long as the pilot fits improved, time permitting."""
+        """Stop early on a tenth of the rows, at a learning rate that converges by the deadline."""
+        start_time = time.monotonic()
+        datasets = self._split_dataset(X, target, target.get_validation_mask(1))
+        rounds = max_rounds or MAX_ROUNDS
+        if math.isinf(self.options.deadline):
+            self._train(*datasets, rate, rounds, 1)
+            return
+        round_seconds = self._measure_round_seconds(datasets, rate)
+        setup_seconds = time.monotonic() - start_time
+        affordable_rounds = max(self.options.remaining_seconds / round_seconds, 1)
+        required_rate = min(
+            TYPICAL_TOTAL_STEP / affordable_rounds, RATE_SCALE / affordable_rounds**0.5
+        )
+        if not self.is_interruptible:
+            rounds = min(rounds, max(int(affordable_rounds), UNINTERRUPTED_TIMED_ROUNDS))
+        elif PILOT_COST_RATIO * required_rate < rate:
+            self._fit_after_pilot(X, target, rate, max_rounds, datasets)
+            return
+        coarse_rate = max(rate, min(required_rate, MAX_LEARNING_RATE))
+        round_count = self._train(*datasets, coarse_rate, rounds, 1)
+        # A fit that stopped early enough serves as the pilot of a finer one, on all rows.
+        total_step = FULL_DATA_MULTIPLIER * coarse_rate * round_count
+        seconds = (self.options.remaining_seconds - setup_seconds) / FULL_DATA_MULTIPLIER
+        rounds = int(min(seconds / round_seconds, total_step / rate, rounds))
+        if rounds > MIN_REFINEMENT * round_count:
+            self._train(self.build_dataset(X, target), None, total_step / rounds, rounds, 0)
+
+    def _fit_after_pilot(
+        self,
+        X: FeatureMatrix,
+        target: TrainingTarget,
+        rate: float,
+        max_rounds: int | None,
+        holdout_datasets: tuple[Any, Any] | None = None,
+    ) -> None:
+        """Fit on all rows for as long as the pilot fits improved, time permitting.
+
+        The pilot reuses `holdout_datasets`, if `_fit_with_holdout` has binned them.
+        """
+        holdout_folds = 1 if holdout_datasets else PILOT_HOLDOUT_FOLDS
         pilot_rate = max(min(PILOT_RATE_MULTIPLIER * rate, MAX_PILOT_LEARNING_RATE), rate)
         max_pilot_rounds = MAX_ROUNDS // PILOT_RATE_MULTIPLIER
         if max_rounds:
@@ -254,11 +293,11 @@ class Booster(Model):
         start_time = time.monotonic()
         pilot_rounds: list[int] = []
         for rotation in range(SMALL_TABLE_PILOT_COUNT if is_small else 1):
-            is_validation = target.get_validation_mask(PILOT_HOLDOUT_FOLDS, rotation)
-            datasets = self._split_dataset(X, target, is_validation)
+            is_validation = target.get_validation_mask(holdout_folds, rotation)
+            datasets = holdout_datasets or self._split_dataset(X, target, is_validation)
             with self.limit_pilot_time(target):
                 pilot_rounds.append(
-                    self._train(*datasets, pilot_rate, max_pilot_rounds, PILOT_HOLDOUT_FOLDS)
+                    self._train(*datasets, pilot_rate, max_pilot_rounds, holdout_folds)
                 )
             if rotation == 0:
                 first_pilot = self._booster, self._effective_params, self.is_truncated

@@ -4,11 +4,11 @@ import re
 
 from oofkit.competition import Competition
 from oofkit.errors import OofkitError
-from oofkit.search.cost_model import OUTPUT_EXPONENT, estimate_relative_cost
+from oofkit.search.costs import OUTPUT_EXPONENT, estimate_relative_cost
 
 SECONDS_PER_UNIT = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
-RELATIVE_COST_PER_MINUTE = 6
-MAX_DEFAULT_MINUTES = 30
+RELATIVE_COST_PER_MINUTE = 6  # Gives two cores about the time that the portfolio needs.
+MAX_DEFAULT_MINUTES = 30  # A longer run should be the user's decision.
 
 
 def parse_duration(value: str | float) -> float:

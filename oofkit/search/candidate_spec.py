@@ -26,6 +26,7 @@ FEATURE_SETS = {
     "crossed": Features(TargetEncoding(), Crosses()),
     "rich": Features(TargetEncoding(), Crosses(), Arithmetic()),
     "numbers": Features(TargetEncoding(numbers=True), Crosses()),
+    "digits": Features(TargetEncoding(), Crosses(24, digits=True)),
     "original": Features(TargetEncoding(), Crosses(), original="columns"),
     "ids": Features(IdCategories()),
     "pairs": Features(TargetEncoding(), CategoryPairs()),
@@ -35,7 +36,7 @@ FEATURE_SETS = {
 }
 EXPLORATION_WEIGHT = 0.1
 """Total weight that is spread evenly over the parents of a mutation."""
-MUTATION_PROBABILITY = 0.5
+MUTATION_PROBABILITY = 0.5  # A child keeps half of what gave its parent weight.
 
 
 @dataclass(frozen=True)
@@ -50,8 +51,6 @@ class CandidateSpec:
         Approximate seconds for one fold of 5,000 rows and 20 columns.
     options : mapping
         Other fields of `Candidate`.
-    origin : str
-        The name of the portfolio entry that this is a variant of, if it is one.
     """
 
     name: str
@@ -60,7 +59,6 @@ class CandidateSpec:
     relative_cost: float
     params: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
-    origin: str = ""
 
     @property
     def features(self) -> Features:
@@ -90,9 +88,14 @@ class CandidateSpec:
         return replace(self, name=f"{stem}-{feature_set}", feature_set=feature_set)
 
     def drop_costly_encoders(self) -> Self:
-        """Return a copy without the encoders of dense columns. Text features are kept."""
+        """Return a copy without the encoders that select columns, or else without any.
+
+        Text features are kept.
+        """
         keys = self.feature_set.split("-")
         kept_keys = [key for key in keys if key == "text" or not FEATURE_SETS[key].encoders]
+        if TargetEncoding() in self.features.encoders and "encoded" not in keys:
+            kept_keys.insert(0, "encoded")
         return self.replace_features("-".join(kept_keys) or "plain")
 
     def subsample(self, max_rows: int | None, max_columns: int | None) -> Self:
@@ -122,7 +125,7 @@ def mutate_spec(
         if rng.random() < MUTATION_PROBABILITY
     }
     name = f"{parent.name.partition('+')[0]}+{seed}"
-    child = replace(parent, name=name, params={**parent.params, **sampled_params}, origin="")
+    child = replace(parent, name=name, params={**parent.params, **sampled_params})
     return child.replace_options(seed=seed)
 
 

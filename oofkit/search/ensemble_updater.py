@@ -1,29 +1,37 @@
 """Keep the default ensemble, the submission and the disk use current during a search."""
 
+import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
+from oofkit.ensembles import DEFAULT_ENSEMBLER
 from oofkit.execution import Allocation, ComputeConfig, Task
 from oofkit.features import Features
+from oofkit.formatting import format_size
 from oofkit.models import Candidate
-from oofkit.search import disk_budget
-from oofkit.search.table_profile import TableProfile
-from oofkit.store import PredictionRecord
+from oofkit.search.costs import TableProfile
+from oofkit.store import PredictionRecord, PredictionStore
 from oofkit.submissions import Selection
 from oofkit.training import EnsembleBuilder, Trainer
 
+logger = logging.getLogger("oofkit")
+
 ENSEMBLE_POOL = "ensembles"
+# The time of an update until one has been measured.
 FIXED_SECONDS = 0.3
 SECONDS_PER_TARGET = 0.03
 SECONDS_PER_ELEMENT = 1.2e-6
-MEMBER_EXPONENT = 0.7
-SAFETY_FACTOR = 1.2
-MIN_INTERVAL_RATIO = 20
-"""Minimum time between updates, as a multiple of an update's duration."""
-MIN_INTERVAL_FRACTION = 0.4
-"""Minimum time between updates, as a fraction of the elapsed time."""
-MIN_REMAINING_RATIO = 3
+MEMBER_EXPONENT = 0.7  # Scoring and writing the result do not grow with the members.
+SAFETY_FACTOR = 1.2  # Repeated updates vary by about this much.
+MIN_INTERVAL_RATIO = 20  # Of the time between updates to an update's, so they take 5% of a core.
+MIN_INTERVAL_FRACTION = 0.4  # Of the elapsed time, since later records change less.
+MIN_REMAINING_RATIO = 3  # An update must not delay the last one.
+MAX_MODEL_BYTES = 2 * 2**30  # A long search would otherwise fill a notebook's disk.
+RETAINED_FRACTION = 0.75  # Eviction frees more than the excess, so that it is rarely needed.
+MIN_RETAINED_RECORDS = 8  # These carry nearly all of an ensemble's gain.
+EVICTION_REASON = "a search freed its saved models, since it had little ensemble weight"
 
 
 class EnsembleUpdater:
@@ -33,8 +41,6 @@ class EnsembleUpdater:
     ----------
     weights : dict of str to float
         The members' weights in the latest ensemble.
-    best_record : PredictionRecord or None
-        The record or ensemble with the best score so far.
     """
 
     def __init__(
@@ -45,7 +51,6 @@ class EnsembleUpdater:
         profile: TableProfile,
     ) -> None:
         self.weights: dict[str, float] = {}
-        self.best_record: PredictionRecord | None = None
         self._scheduler = trainer.scheduler
         self._store = trainer.store
         self._trainer = trainer
@@ -64,7 +69,6 @@ class EnsembleUpdater:
         """Account for a record of the search."""
         if not record.exclusion_reason:
             self._model_bytes[record.name] = self._store.get_artifact_size(record.name, record.key)
-            self._update_best_record(record)
 
     def estimate_seconds(self) -> float:
         """Return the time to reserve for the last update."""
@@ -84,9 +88,7 @@ class EnsembleUpdater:
             MIN_INTERVAL_RATIO * self._update_seconds,
             MIN_INTERVAL_FRACTION * (now - self._start_time),
         )
-        max_bytes = max(
-            disk_budget.MAX_MODEL_BYTES, self._retained_bytes / disk_budget.RETAINED_FRACTION
-        )
+        max_bytes = max(MAX_MODEL_BYTES, self._retained_bytes / RETAINED_FRACTION)
         is_due = now - self._update_time > interval_seconds or self._count_bytes() > max_bytes
         is_running = self._task is not None and self._task.is_active
         if (
@@ -110,17 +112,12 @@ class EnsembleUpdater:
     def _count_bytes(self) -> int:
         return sum(self._model_bytes.copy().values())
 
-    def _update_best_record(self, record: PredictionRecord) -> None:
-        best_record = self.best_record
-        if best_record is None or record.cv_score.signed_score > best_record.cv_score.signed_score:
-            self.best_record = record
-
     def _update_ensemble(self, _: Allocation) -> None:
         if not self._has_baseline:
             self._train_baseline()
         selection = self._build_ensemble()
         # The main thread adds records meanwhile, so the sizes are copied.
-        evicted_names = disk_budget.evict_models(
+        evicted_names = evict_models(
             self._store,
             self._model_bytes.copy(),
             self.weights,
@@ -152,5 +149,59 @@ class EnsembleUpdater:
         self._update_seconds = max(end_time - start_time, fit_seconds)
         if ensemble:
             self._update_time = end_time
-            self._update_best_record(ensemble)
         return selection
+
+
+def evict_models(
+    store: PredictionStore,
+    model_bytes: Mapping[str, int],
+    weights: Mapping[str, float],
+    selected_name: str,
+) -> list[str]:
+    """Delete the saved models of the lightest members while they exceed `MAX_MODEL_BYTES`.
+
+    An evicted record keeps its predictions and is excluded from later ensembles, so that the
+    rebuilt default ensemble can predict new rows without a refit.
+
+    Parameters
+    ----------
+    model_bytes : mapping of str to int
+        The size of the saved models of each of the search's records, by name.
+    weights : mapping of str to float
+        The default ensemble's weights. A record that is absent from it is not evicted.
+    selected_name : str
+        The selection, which is never evicted. Neither is a member of another ensemble.
+
+    Returns
+    -------
+    list of str
+        The names of the evicted records.
+    """
+    total_bytes = sum(model_bytes.values())
+    if total_bytes <= MAX_MODEL_BYTES:
+        return []
+    records = store.get_current_records()
+    protected_names = {selected_name}
+    for record in records.values():
+        if record.name != DEFAULT_ENSEMBLER.name:
+            protected_names.update(name for name, weight in record.weights.items() if weight)
+    evicted_names = []
+    for name in _sort_by_weight(weights, model_bytes.keys() & records.keys() - protected_names):
+        if total_bytes <= RETAINED_FRACTION * MAX_MODEL_BYTES:
+            break
+        store.publish(replace(records[name], exclusion_reason=EVICTION_REASON))
+        store.remove_artifacts(name, records[name].key)
+        total_bytes -= model_bytes[name]
+        evicted_names.append(name)
+    if evicted_names:
+        logger.info(
+            "Saved models exceed %s, so those of the %d lightest members were deleted.",
+            format_size(MAX_MODEL_BYTES),
+            len(evicted_names),
+        )
+    return evicted_names
+
+
+def _sort_by_weight(weights: Mapping[str, float], names: Collection[str]) -> list[str]:
+    ranked_names = sorted(weights, key=lambda name: abs(weights[name]))
+    return [name for name in ranked_names[:-MIN_RETAINED_RECORDS] if name in names]

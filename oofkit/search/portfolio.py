@@ -1,7 +1,10 @@
 """The candidates that a search considers, in order of prior gain per second."""
 
+import json
 import logging
 from dataclasses import replace
+from itertools import zip_longest
+from pathlib import Path
 
 import numpy as np
 
@@ -9,19 +12,23 @@ from oofkit.competition import Competition
 from oofkit.features import TextEmbeddings, find_id_columns
 from oofkit.forecasting import list_forecast_candidates
 from oofkit.models import MODELS
-from oofkit.models.boosting import LARGE_TABLE_ROWS
 from oofkit.search.candidate_spec import CandidateSpec
-from oofkit.search.table_profile import TableProfile
+from oofkit.search.costs import TableProfile
 
 logger = logging.getLogger("oofkit")
 
-MIN_MANY_OUTPUTS = 10
-MIN_WIDE_COLUMNS = 500
-SCREENED_COLUMNS = 100
+PORTFOLIO_FILE = Path(__file__).with_suffix(".json")
+"""The leading candidates for large tables, as `benchmarks/portfolio.py` has ordered them."""
+LARGE_TABLE_ROWS = 10_000  # From here, boosters lead the kernel methods.
+MAX_LOCAL_MODEL_ROWS = 40_000  # Beyond this, the small tables' other models are too slow to pay.
+MIN_MANY_OUTPUTS = 10  # A booster grows a tree for each, so joint models are much cheaper.
+MIN_WIDE_COLUMNS = 500  # Binning alone then takes longer than a linear model.
+SCREENED_COLUMNS = 100  # Few enough for ridge to fit at once.
+LEADING_COUNT = 5  # These give most of the measured gain. Unmeasured families then alternate.
 SECONDARY_RANK = 10
 """The position of candidates that add diversity, after the strongest of each family."""
-MAX_KERNEL_ROWS = 6000
-MIN_ID_COLUMN_FRACTION = 0.7
+MAX_KERNEL_ROWS = 6000  # An exact kernel's time is cubic in the rows.
+MIN_ID_COLUMN_FRACTION = 0.7  # The signal must then lie in the ids and their pairs.
 REFIT_WEIGHT = 0.5
 """A refit alone gains more on tables with little noise, and loses on the others."""
 
@@ -30,7 +37,6 @@ _RANDOM = _ENCODED | {"extra_trees": True, "min_data_in_leaf": 4, "num_leaves": 
 _CATBOOST = {"categories": 64}
 _STUMPS = {"max_depth": 2, "learning_rate": 0.08, "colsample_bytree": 0.3, "max_bin": 1024}
 _DEEP = {"max_depth": 9, "colsample_bytree": 0.8, "colsample_bynode": 0.5, "min_child_weight": 1}
-_MEDIUM = {"num_leaves": 63, "min_data_in_leaf": 30, "feature_fraction": 0.4, "learning_rate": 0.05}
 _WIDE = {"num_leaves": 160, "min_data_in_leaf": 30, "learning_rate": 0.05}
 _UNPRUNED_FOREST = {"min_samples_leaf": 1, "n_estimators": 100, "max_features": 0.7}
 _UNWEIGHTED = {"naive_bayes": 0, "category_scale": 0.5}
@@ -74,22 +80,11 @@ _SMALL_TABLE_SPECS = [
     CandidateSpec("tabm-encoded", "tabm", "encoded", 200),
 ]
 _LARGE_TABLE_SPECS = [
-    CandidateSpec("lightgbm-quick", "lightgbm", "plain", 0.1, {"learning_rate": 0.3, "rounds": 40}),
-    CandidateSpec("lightgbm-crossed", "lightgbm", "crossed", 0.7, _ENCODED | _MEDIUM),
-    CandidateSpec("mlp-crossed", "mlp", "crossed", 1.0, _LARGE_MLP),
-    CandidateSpec("xgboost-deep", "xgboost", "rich", 1.2, _DEEP),
-    CandidateSpec("catboost-rich", "catboost", "rich", 2, _CATBOOST | {"rsm": 0.3, "depth": 7}),
     CandidateSpec("gaussian-process-log", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN, _LOG),
-    CandidateSpec("lightgbm-plain", "lightgbm", "plain", 0.8, {"num_leaves": 63}),
-    CandidateSpec("ridge-plain", "ridge", "plain", 0.01),
     CandidateSpec("mlp-derived", "mlp", "derived", 1.5, _LARGE_MLP | {"width": 128}),
     CandidateSpec("lightgbm-log", "lightgbm", "rich", 1.8, _ENCODED | _WIDE, _LOG),
-    CandidateSpec("lightgbm-random", "lightgbm", "rich", 1.8, _RANDOM | _WIDE),
     CandidateSpec("gaussian-process-plain", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN),
-    CandidateSpec("xgboost-stumps", "xgboost", "numbers", 2, _STUMPS),
-    CandidateSpec("lightgbm-numbers-derived", "lightgbm", "numbers-derived", 1, _ENCODED | _MEDIUM),
     CandidateSpec("splines-rich", "splines", "rich", 0.5),
-    CandidateSpec("xgboost-encoded", "xgboost", "encoded", 1.5, {"max_depth": 7}),
     CandidateSpec("catboost-encoded", "catboost", "encoded", 2, _CATBOOST),
     CandidateSpec("realmlp-encoded", "realmlp", "encoded", 60),
     CandidateSpec("tabm-encoded", "tabm", "encoded", 200),
@@ -129,7 +124,8 @@ def list_candidate_specs(competition: Competition, profile: TableProfile) -> lis
     """Return the portfolio for `competition`. The first entry is the cheapest that suits it."""
     portfolios = {"tabular": _list_tabular_specs, "forecast": _list_forecast_specs}
     specs = portfolios[competition.evaluator.targets[0].portfolio](competition, profile)
-    specs = [spec for spec in {spec.name: spec for spec in specs}.values() if spec.model in MODELS]
+    first_specs = {spec.name: spec for spec in reversed(specs)}
+    specs = [first_specs[name] for name in dict.fromkeys(spec.name for spec in specs)]
     reasons = {spec.model: MODELS[spec.model].get_unavailable_reason() for spec in specs}
     for model, reason in reasons.items():
         if reason and not MODELS[model].extra:
@@ -144,12 +140,21 @@ def _list_forecast_specs(competition: Competition, profile: TableProfile) -> lis
 
 
 def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+    specs = list(_SMALL_TABLE_SPECS)
     is_large = len(competition.train_ids) >= LARGE_TABLE_ROWS
-    specs = list(_LARGE_TABLE_SPECS if is_large else _SMALL_TABLE_SPECS)
+    if is_large:
+        key = "several outputs" if profile.output_count > 1 else "one output"
+        learned = [CandidateSpec(**entry) for entry in json.loads(PORTFOLIO_FILE.read_bytes())[key]]
+        others = specs[1:] if profile.row_count < MAX_LOCAL_MODEL_ROWS else []
+        specs = [
+            *learned[:LEADING_COUNT],
+            *_interleave(learned[LEADING_COUNT:], [*_LARGE_TABLE_SPECS, *others]),
+        ]
     if not _has_skewed_targets(competition):
         specs = [spec for spec in specs if not spec.options.get("log_target")]
     if len(competition.original_y):
-        specs.insert(2, replace(specs[1], name="lightgbm-original", feature_set="original"))
+        booster = next(spec for spec in specs[1:] if spec.model == "lightgbm")
+        specs.insert(2, replace(booster, name="lightgbm-original", feature_set="original"))
     if profile.row_count <= MAX_KERNEL_ROWS:
         specs.insert(3, _KERNEL_SPEC)
         specs[SECONDARY_RANK:SECONDARY_RANK] = _DIVERSITY_SPECS
@@ -171,6 +176,10 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         embedding_specs = [] if TextEmbeddings.get_unavailable_reason() else _EMBEDDING_SPECS
         specs = [*_TEXT_SPECS, *embedding_specs, *map(_add_text_scores, specs)]
     return specs
+
+
+def _interleave(*lists: list[CandidateSpec]) -> list[CandidateSpec]:
+    return [spec for specs in zip_longest(*lists) for spec in specs if spec]
 
 
 def _has_skewed_targets(competition: Competition) -> bool:

@@ -1,31 +1,30 @@
 """Spend a time budget on candidates, with a valid submission from the first seconds."""
 
+import heapq
 import logging
 import math
 import statistics
-from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
-from functools import cached_property
+from contextlib import closing
+from dataclasses import dataclass, field
+from pathlib import Path
 
-from oofkit.evaluation import CVSplit
-from oofkit.models import MODELS
-from oofkit.models.boosting import LARGE_TABLE_ROWS
-from oofkit.search.candidate_selector import CandidateSelector
+from pydantic import TypeAdapter, ValidationError
+
+from oofkit.execution import TaskState
+from oofkit.file_io import write_bytes
+from oofkit.hashing import compute_digest
+from oofkit.models import MODELS, Candidate
 from oofkit.search.candidate_spec import CandidateSpec
-from oofkit.search.cost_model import CostModel
+from oofkit.search.costs import TableProfile
 from oofkit.search.ensemble_updater import EnsembleUpdater
+from oofkit.search.policy import MIN_FIT_SECONDS, FreeTime, SearchPolicy, Trial
 from oofkit.search.portfolio import list_candidate_specs
-from oofkit.search.racing import get_race_split, improves_incumbent
-from oofkit.search.search_state import SearchState
-from oofkit.search.table_profile import TableProfile
-from oofkit.search.time_allocator import TimeAllocator
-from oofkit.store import CorruptRecordError
+from oofkit.store import PredictionStore, get_class_versions
 from oofkit.submissions import Selection
 from oofkit.training import (
     EnsembleBuilder,
     FoldResult,
-    Request,
     Trainer,
     TrainingResult,
     log_result,
@@ -34,16 +33,62 @@ from oofkit.training import (
 
 logger = logging.getLogger("oofkit")
 
-EXIT_SECONDS = 1.2
-MAX_EXIT_FRACTION = 0.1
-MAX_INITIAL_FAILURES = 3
-MIN_RECORDS_BEFORE_RACING = 2
-MIN_RACE_SLACK = 1.5
-"""A race delays the other folds, so it needs this multiple of the candidate's time."""
+EXIT_SECONDS = 0.4  # Printing the leaderboard, and stopping the workers and the interpreter.
+MAX_INITIAL_FAILURES = 3  # Three failures before any record have one cause, such as the recipe.
+IDLE_WAVE_FRACTION = 0.25  # Folds of unequal length leave cores idle at the end.
+MAX_UNUSED_FRACTION = 0.1  # A search that leaves more of its time says why.
+
+
+@dataclass
+class SearchState:
+    """The candidates and the time of all searches with one context and recipe.
+
+    Attributes
+    ----------
+    spent_seconds : float
+        Total duration of the searches.
+    completed_budget_seconds : float
+        The largest budget whose search ran to its end.
+    trials : dict of str to Trial
+        Every candidate that was started, by name.
+    """
+
+    spent_seconds: float = 0.0
+    completed_budget_seconds: float = 0.0
+    trials: dict[str, Trial] = field(default_factory=dict)
+
+    @property
+    def completed_specs(self) -> list[CandidateSpec]:
+        """The candidates that produced a record."""
+        return [trial.spec for trial in self.trials.values() if trial.error is not None]
+
+    @classmethod
+    def read(cls, store: PredictionStore) -> SearchState:
+        """Return the saved state, or an empty one if the store has none of its records."""
+        try:
+            state = _STATE_ADAPTER.validate_json(_get_state_path(store).read_bytes())
+        except FileNotFoundError, ValidationError:
+            return cls()
+        names = {spec.name for spec in state.completed_specs}
+        return cls() if names.isdisjoint(store.list_names()) else state
+
+    def write(self, store: PredictionStore) -> None:
+        """Save the state atomically."""
+        write_bytes(_get_state_path(store), _STATE_ADAPTER.dump_json(self))
+
+
+_STATE_ADAPTER = TypeAdapter(SearchState)
+
+
+def _get_state_path(store: PredictionStore) -> Path:
+    # A changed model needs new fits, which the time of earlier searches must not count against.
+    versions = {compute_digest(get_class_versions(model)) for model in MODELS.values()}
+    key = compute_digest(store.context, store.recipe_key, sorted(versions))
+    return store.paths.get_state_file(f"search-{key}.json")
 
 
 class TimedSearch:
-    """Trains and ensembles candidates until the budget is spent.
+    """Trains the candidates that a `SearchPolicy` asks for, and ensembles them, until a deadline.
 
     Parameters
     ----------
@@ -67,22 +112,28 @@ class TimedSearch:
         start_time: float,
         update_submission: Callable[[], Selection | None],
     ) -> None:
+        competition = trainer.competition
         self._trainer = trainer
+        self._scheduler = trainer.scheduler
         self._budget_seconds = budget_seconds
-        self._update_submission = update_submission
         self._state = SearchState.read(trainer.store)
         self._origin_time = start_time - self._state.spent_seconds
-        self._end_time = self._origin_time + budget_seconds
-        self._profile = TableProfile.from_competition(trainer.competition)
-        self._cost_model = CostModel(self._profile, self._state, self._uses_gpu)
-        self._allocator = TimeAllocator(
-            trainer.scheduler, self._cost_model, budget_seconds, self._get_deadline
-        )
+        self._profile = TableProfile.from_competition(competition)
         self._ensemble = EnsembleUpdater(
             trainer, ensemble_builder, update_submission, self._profile
         )
-        self._race_winners: deque[CandidateSpec] = deque()
+        first_spec, *other_specs = list_candidate_specs(competition, self._profile)
+        self._policy = SearchPolicy(
+            [first_spec, *sorted(other_specs, key=lambda spec: not self._uses_gpu(spec))],
+            self._profile,
+            self._state.trials,
+            uses_gpu=self._uses_gpu,
+            # Subsampling would break a forecast's lags, and mutations would overfit its backtest.
+            allows_variants=not competition.cv_plan.is_backtest,
+        )
+        self._running_specs: dict[str, CandidateSpec] = {}
         self._has_new_result = False
+        self._has_record = bool(self._state.completed_specs)
 
     def run(self) -> None:
         """Run the search. On Ctrl-C, the completed records are ensembled and written first."""
@@ -114,20 +165,8 @@ class TimedSearch:
                 self._ensemble.add_record(result.record)
 
     def _train_candidates(self) -> None:
-        competition = self._trainer.competition
-        first_spec, *other_specs = list_candidate_specs(competition, self._profile)
-        selector = CandidateSelector(
-            [first_spec, *sorted(other_specs, key=lambda spec: not self._uses_gpu(spec))],
-            self._state,
-            self._cost_model,
-            self._allocator,
-            # Subsampling would break a forecast's lags, and mutations would overfit its backtest.
-            allows_variants=not competition.cv_plan.is_backtest,
-        )
         results = self._trainer.run(
-            self._propose_candidates(selector),
-            deadline=lambda: self._get_deadline() if self._state.errors else self._end_time,
-            on_fold=self._record_fold,
+            self._propose_candidates(), deadline=self._get_deadline, on_fold=self._record_fold
         )
         self._ensemble.update_if_due(math.inf)
         failures = []
@@ -137,46 +176,43 @@ class TimedSearch:
                 self._record_result(result)
                 if result.failure:
                     failures.append(result)
-                if len(failures) >= MAX_INITIAL_FAILURES and not self._state.errors:
-                    raise_if_all_failed(failures)
-        for name in self._state.eliminated_names:
-            self._trainer.store.remove_unpublished(name)
-        if not self._state.errors:
-            logger.warning(
-                "No model finished in time, so the submission is a constant. Increase --time."
+                if len(failures) >= MAX_INITIAL_FAILURES and not self._has_record:
+                    break
+        if not self._has_record:
+            raise_if_all_failed(failures)
+        unused_seconds = self._get_deadline() - self._scheduler.clock()
+        if unused_seconds > MAX_UNUSED_FRACTION * self._budget_seconds:
+            logger.info(
+                "The search ends %.0f s early: no untried candidate would finish in that time.",
+                unused_seconds,
             )
 
     def _get_deadline(self) -> float:
-        """Return the time at which training must end for the last ensemble to fit the budget."""
-        exit_seconds = min(EXIT_SECONDS, MAX_EXIT_FRACTION * self._budget_seconds)
-        return self._end_time - self._ensemble.estimate_seconds() - exit_seconds
+        """Return the time at which training must end for the last ensemble to fit the budget.
+
+        Until there is a record it stays ahead of the clock, so the first model always finishes.
+        """
+        end_time = self._origin_time + self._budget_seconds
+        deadline = end_time - self._ensemble.estimate_seconds() - EXIT_SECONDS
+        if self._has_record:
+            return deadline
+        return max(deadline, self._scheduler.clock() + MIN_FIT_SECONDS)
 
     def _uses_gpu(self, spec: CandidateSpec) -> bool:
         return self._trainer.uses_gpu(MODELS[spec.model], is_time_limited=True)
 
-    def _propose_candidates(self, selector: CandidateSelector) -> Iterator[Request | None]:
-        allocator = self._allocator
-        allocator.update_forecast()
-        if not self._state.started_specs:
-            yield self._start_candidate(selector.select_first_spec())
-        else:
-            for spec in self._state.unfinished_specs:
-                if allocator.estimate_limited_seconds(spec) < allocator.get_available_seconds(spec):
-                    yield self._start_candidate(spec)
-                    allocator.update_forecast()
+    def _propose_candidates(self) -> Iterator[Candidate | None]:
         while True:
-            if self._race_winners:
-                yield self._start_candidate(self._race_winners.popleft())
-                continue
-            allocator.update_forecast()
-            has_spare_cores = self._trainer.slot_count > self._profile.fold_count
-            next_spec = selector.select_next_spec(
-                self._ensemble.weights, mutates_running=has_spare_cores
-            )
-            if next_spec:
-                is_raced = not has_spare_cores and self._should_race(next_spec)
-                yield self._start_candidate(next_spec, is_raced=is_raced)
-            elif allocator.has_running_candidates:
+            free_times = [self._forecast_free_time(uses_gpu=flag) for flag in (False, True)]
+            if spec := self._policy.ask(
+                lambda spec, times=free_times: times[self._uses_gpu(spec)],  # type: ignore[misc]
+                self._ensemble.weights,
+                has_spare_cores=self._scheduler.slot_count > self._profile.fold_count,
+            ):
+                self._running_specs[spec.name] = spec
+                self._save_state()
+                yield spec.create_candidate()
+            elif self._running_specs:
                 # Only a fold that ends sooner than estimated can make a candidate affordable.
                 self._has_new_result = False
                 while not self._has_new_result:
@@ -184,69 +220,58 @@ class TimedSearch:
             else:
                 return
 
-    def _should_race(self, spec: CandidateSpec) -> bool:
-        required_seconds = MIN_RACE_SLACK * self._allocator.estimate_limited_seconds(spec)
-        return (
-            self._profile.row_count >= LARGE_TABLE_ROWS
-            and not self._trainer.competition.cv_plan.is_backtest
-            and len(self._state.errors) >= MIN_RECORDS_BEFORE_RACING
-            and self._allocator.get_available_seconds(spec) >= required_seconds
+    def _forecast_free_time(self, *, uses_gpu: bool) -> FreeTime:
+        """Simulate the queued work, to find when a new candidate would start on a device."""
+        scheduler = self._scheduler
+        fold_count = self._profile.fold_count
+        concurrency = scheduler.backend.get_capacity().gpus if uses_gpu else scheduler.slot_count
+        end_times = [0.0] * max(concurrency, 1)
+        durations = self._list_queued_durations(uses_gpu=uses_gpu)
+        for seconds in durations:
+            heapq.heapreplace(end_times, end_times[0] + seconds)
+        start_time = scheduler.clock() + statistics.fmean(heapq.nsmallest(fold_count, end_times))
+        # One waiting candidate keeps the GPUs busy, and later estimates are better.
+        is_saturated = uses_gpu and len(durations) > concurrency + fold_count
+        return FreeTime(
+            0 if is_saturated else self._get_deadline() - start_time,
+            max(fold_count / len(end_times) + IDLE_WAVE_FRACTION, 1),
         )
 
-    @cached_property
-    def _race_split(self) -> CVSplit:
-        return get_race_split(self._trainer.competition)
-
-    def _start_candidate(self, spec: CandidateSpec, *, is_raced: bool = False) -> Request:
-        self._allocator.remove_candidate(spec.name)
-        if is_raced:
-            self._allocator.reserved_fold_counts[spec.name] = self._profile.fold_count - 1
-        self._allocator.add_candidate(spec)
-        self._state.started_specs[spec.name] = spec
-        self._save_state()
-        return (spec.create_candidate(), [self._race_split] if is_raced else None)
+    def _list_queued_durations(self, *, uses_gpu: bool) -> list[float]:
+        """Return the remaining seconds of each queued task, once for each core that it holds."""
+        policy = self._policy
+        task_seconds = {}
+        for name, spec in self._running_specs.items():
+            if self._uses_gpu(spec) == uses_gpu:
+                expected_seconds = min(policy.estimate_fold_seconds(spec), spec.options["seconds"])
+                task_seconds[name] = policy.trials[name].fold_seconds or expected_seconds
+            for encoder_class in () if uses_gpu else map(type, spec.features.encoders):
+                task_seconds[encoder_class.__name__] = policy.estimate_step_seconds(encoder_class)
+        durations = []
+        for task in self._scheduler.active_tasks:
+            if task.name in task_seconds:
+                is_running = task.state is TaskState.RUNNING
+                cores = task.allocation.cores if is_running else 1
+                elapsed_seconds = self._scheduler.clock() - task.start_time if is_running else 0
+                durations += [max(task_seconds[task.name] / cores - elapsed_seconds, 0)] * cores
+        return durations
 
     def _record_fold(self, name: str, result: FoldResult) -> None:
-        """Use the fastest fold until the candidate completes, since a first fold also imports."""
         self._has_new_result = True
-        fold_seconds = self._state.fold_seconds
-        fold_seconds[name] = min(result.seconds, fold_seconds.get(name, result.seconds))
-        self._cost_model.update_ratios()
+        self._policy.tell_fold(name, result.seconds)
 
     def _record_result(self, result: TrainingResult) -> None:
-        state = self._state
         name = result.candidate.name
+        record = result.record
         self._has_new_result = True
-        if record := result.record:
-            state.errors[name] = abs(record.cv_score.perfect - record.score)
-            if seconds := [fold_result.seconds for fold_result in result.fold_results.values()]:
-                state.fold_seconds[name] = statistics.median(seconds)
-                self._cost_model.update_ratios()
-            if record.candidate["is_truncated"]:
-                state.truncated_names.append(name)
+        del self._running_specs[name]
+        self._policy.tell(name, abs(record.cv_score.perfect - record.score) if record else None)
+        if record:
+            self._has_record = True
             self._ensemble.add_record(record)
             self._ensemble.update_if_due(self._get_deadline())
-        elif result.failure:
-            state.failed_names.append(name)
-        elif self._is_race_winner(result):
-            self._race_winners.append(state.started_specs[name])
-            return
-        else:
-            logger.info("%-24s stopped after one fold, where it did not improve the best", name)
-            state.eliminated_names.append(name)
-        self._allocator.remove_candidate(name)
         self._save_state()
 
-    def _is_race_winner(self, result: TrainingResult) -> bool:
-        trainer = self._trainer
-        predictions = result.fold_results[self._race_split.label].validation_predictions
-        if incumbent := self._ensemble.best_record:
-            with suppress(CorruptRecordError):
-                return improves_incumbent(
-                    trainer.competition, trainer.store, incumbent, self._race_split, predictions
-                )
-        return True
-
     def _save_state(self) -> None:
-        self._state.spent_seconds = self._trainer.scheduler.clock() - self._origin_time
+        self._state.spent_seconds = self._scheduler.clock() - self._origin_time
         self._state.write(self._trainer.store)

@@ -8,7 +8,7 @@ import numpy as np
 from oofkit.arrays import Array, subsample_rows
 from oofkit.tasks.objectives import Objective, SquaredError
 
-INNER_FOLD_COUNT = 10  # An encoder then computes each row's value from nine tenths of the rows.
+INNER_FOLD_COUNT = 10  # A model can then validate on a tenth of its rows.
 VALIDATED_INNER_FOLD_COUNT = 2
 """Models choose their rounds on the last inner folds, so added rows stay out of these."""
 

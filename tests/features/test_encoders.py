@@ -24,7 +24,9 @@ def make_shop_fold(y, sample_weight=None):
     )
 
 
-@pytest.mark.parametrize("encoder", [Crosses(), CategoryPairs(), Arithmetic()], ids=repr)
+@pytest.mark.parametrize(
+    "encoder", [Crosses(), Crosses(digits=True), CategoryPairs(), Arithmetic()], ids=repr
+)
 def test_encoder_finds_an_interaction_that_single_columns_lack(encoder):
     train, test, sample = make_tables("regression", row_count=3000)
     rng = np.random.default_rng(0)

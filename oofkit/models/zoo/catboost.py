@@ -1,7 +1,8 @@
 """CatBoost."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from types import SimpleNamespace
 from typing import Any, ClassVar, override
 
 import numpy as np
@@ -9,20 +10,12 @@ import pandas as pd
 
 from oofkit.arrays import Array
 from oofkit.features import FeatureMatrix
-from oofkit.models.base import FitOptions, register_model
+from oofkit.models.base import register_model
 from oofkit.models.boosting import ALIASES, Booster
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
 ROUND_DEPENDENT_PARAMS = ("leaf_estimation_iterations", "max_ctr_complexity")
 """CatBoost changes the defaults of these when it is asked for fewer than 200 rounds."""
-
-
-@dataclass(frozen=True)
-class _DeadlineCallback:
-    options: FitOptions
-
-    def after_iteration(self, _: Any) -> bool:
-        return self.options.remaining_seconds > 0
 
 
 @register_model
@@ -102,12 +95,13 @@ class CatBoost(Booster):
         if self.options.device == "cuda":
             # On a GPU it cannot sample columns, and its default boosting type is slower.
             params = {"boosting_type": "Plain"} | params | {"task_type": "GPU", "rsm": 1}
+        callback = SimpleNamespace(after_iteration=lambda _: not self.end_round())
         stopping_rounds = self.get_early_stopping_rounds(learning_rate)
         self._booster = catboost.CatBoost(params).fit(
             train,
             eval_set=validation,
             early_stopping_rounds=None if validation is None else stopping_rounds,
-            callbacks=[_DeadlineCallback(self.options)] if self.is_interruptible else None,
+            callbacks=[callback] if self.is_interruptible else None,
         )
         return int(self._booster.tree_count_)
 

@@ -109,7 +109,7 @@ class LightGBM(Booster):
         lightgbm = import_booster("lightgbm")
 
         def stop_at_deadline(state: Any) -> None:
-            if self.options.remaining_seconds < 0:
+            if self.end_round():
                 raise lightgbm.EarlyStopException(state.iteration, state.evaluation_result_list)
 
         callbacks: list[Any] = [stop_at_deadline]

@@ -96,10 +96,11 @@ class XGBoost(Booster):
     def run_boosting(self, train: Any, validation: Any, learning_rate: float, rounds: int) -> int:
         xgboost = import_booster("xgboost")
         options = self.options
+        end_round = self.end_round
 
         class DeadlineCallback(xgboost.callback.TrainingCallback):  # type: ignore[name-defined]
             def after_iteration(self, *_: Any) -> bool:
-                return options.remaining_seconds < 0
+                return end_round()
 
         params = {
             "objective": self._objective,

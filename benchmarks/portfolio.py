@@ -1,0 +1,179 @@
+"""Order the candidates for large tables by their measured gain per second.
+
+    python benchmarks/portfolio.py WORKSPACE [WORKSPACE ...]
+
+Every candidate of the pool is fitted on the first fold of every workspace. Its predictions and
+times are kept there, in portfolio.joblib. The order is chosen greedily, separately for tables with
+one output and with several, and is written to oofkit/search/portfolio.json. The printed regrets
+are those of each table under the order that the other tables give, and under random orders.
+"""
+
+import json
+import sys
+import time
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import joblib
+import numpy as np
+
+import oofkit
+from oofkit.search.candidate_spec import CandidateSpec
+from oofkit.search.costs import TableProfile
+from oofkit.search.portfolio import PORTFOLIO_FILE
+from oofkit.training.dataset import build_dataset
+from oofkit.training.tasks import configure_libraries, encode_fold, fit_fold
+
+FOLD_SECONDS = 4
+BLEND_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1)
+INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend of all has 0.
+BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
+FIRST_MODEL = "lightgbm"  # It loses the least under a short time limit.
+
+FAST = {"categories": 8, "bagging_freq": 0}
+SHALLOW = FAST | {"num_leaves": 12, "min_data_in_leaf": 30, "learning_rate": 0.06}
+MEDIUM = FAST | {"num_leaves": 32, "min_data_in_leaf": 30, "feature_fraction": 0.4}
+RANDOM = FAST | {"extra_trees": True, "num_leaves": 96, "min_data_in_leaf": 10}
+STUMPS = {"max_depth": 2, "learning_rate": 0.1, "colsample_bytree": 0.3, "max_bin": 1024}
+DEPTHWISE = {"max_depth": 5, "subsample": 1, "colsample_bytree": 0.5, "learning_rate": 0.06}
+DEEP = {"max_depth": 9, "colsample_bytree": 0.8, "colsample_bynode": 0.5, "min_child_weight": 1}
+CATBOOST = {"categories": 64, "rsm": 0.3}
+NETWORK = {"members": 1, "learning_rate": 0.025, "decay": 0.08}
+SMALL_NETWORK = NETWORK | {"width": 64, "depth": 2, "knots": 4}
+POOL = {
+    name: CandidateSpec(name, name.partition("-")[0], feature_set, 1, params)
+    for name, feature_set, params in (
+        ("lightgbm-plain", "plain", MEDIUM | {"categories": 64, "feature_fraction": 0.5}),
+        ("lightgbm-shallow", "encoded", SHALLOW),
+        ("lightgbm-crossed", "crossed", MEDIUM),
+        ("lightgbm-digits", "digits", MEDIUM),
+        ("lightgbm-random", "rich", RANDOM),
+        ("xgboost-encoded", "encoded", DEPTHWISE),
+        ("xgboost-digits", "digits", DEPTHWISE),
+        ("xgboost-stumps", "numbers", STUMPS),
+        ("xgboost-deep", "derived", DEEP),
+        ("catboost-rich", "rich", CATBOOST),
+        ("mlp-small", "plain", SMALL_NETWORK),
+        ("mlp-encoded", "encoded", NETWORK),
+        ("mlp-digits", "digits", NETWORK),
+        ("ridge-digits", "digits", {}),
+    )
+}
+
+
+class Table:
+    """The pool's predictions and times on one fold of a workspace."""
+
+    def __init__(self, directory: Path) -> None:
+        self.competition = oofkit.Workspace(directory).competition
+        self.profile = TableProfile.from_competition(self.competition)
+        self.split = next(iter(self.competition.cv_plan))
+        path = directory / "portfolio.joblib"
+        self.results, self.encoder_seconds = joblib.load(path) if path.exists() else ({}, {})
+        if missing_names := [name for name in POOL if name not in self.results]:
+            self.fit_candidates(missing_names)
+            joblib.dump((self.results, self.encoder_seconds), path)
+        self.blend_candidates = cache(self.blend_candidates)
+        losses = {name: self.blend_candidates((name,))[0] for name in POOL}
+        self.best_loss = self.blend_candidates(tuple(sorted(losses, key=losses.get)))[0]
+        self.median_loss = np.median(list(losses.values()))
+        self.median_seconds = np.median([self.results[name][1] for name in POOL])
+
+    def fit_candidates(self, names: list[str]) -> None:
+        dataset = build_dataset(self.competition, oofkit.Features(), keeps_frame=False)
+        encodings = {}
+        with configure_libraries():
+            for name in names:
+                candidate = POOL[name].replace_options(seconds=FOLD_SECONDS).create_candidate()
+                encoders = candidate.feature_steps.encoders
+                for encoder in set(encoders) - encodings.keys():
+                    start_time = time.monotonic()
+                    encodings[encoder] = encode_fold(
+                        dataset, self.split, oofkit.Features(), encoder, with_test=False
+                    )
+                    self.encoder_seconds[repr(encoder)] = time.monotonic() - start_time
+                encoded = [encodings[encoder] for encoder in encoders]
+                result = fit_fold(dataset, self.split, candidate, encoded, with_test=False)
+                self.results[name] = result.validation_predictions, result.seconds
+
+    def blend_candidates(self, names: tuple[str, ...]) -> tuple[float, np.ndarray]:
+        """Return the loss and the predictions after mixing in each of `names` in turn."""
+        added = self.results[names[-1]][0]
+        blends = [added]
+        if len(names) > 1:
+            current = self.blend_candidates(names[:-1])[1]
+            blends = [current + weight * (added - current) for weight in BLEND_WEIGHTS]
+        evaluator = self.competition.evaluator
+        losses = [-evaluator.score_split(self.split, blend) for blend in blends]
+        return min(losses), blends[np.argmin(losses)].astype(np.float32)
+
+    def compute_regret(self, names: tuple[str, ...]) -> float:
+        if not names:
+            return INITIAL_REGRET
+        excess = self.blend_candidates(names)[0] - self.best_loss
+        return min(excess / (self.median_loss - self.best_loss), INITIAL_REGRET)
+
+    def compute_cost(self, names: tuple[str, ...]) -> float:
+        encoders = {repr(encoder) for name in names for encoder in POOL[name].features.encoders}
+        seconds = sum(self.results[name][1] for name in names)
+        return (seconds + sum(map(self.encoder_seconds.get, encoders))) / self.median_seconds
+
+    def evaluate_order(self, order: tuple[str, ...]) -> list[float]:
+        """Return the regret of the longest prefix that fits each of `BUDGETS`."""
+        prefixes = [order[:count] for count in range(len(order) + 1)]
+        return [
+            self.compute_regret([p for p in prefixes if self.compute_cost(p) <= budget][-1])
+            for budget in BUDGETS
+        ]
+
+
+def choose_order(tables: list[Table], max_count: int = len(POOL)) -> tuple[str, ...]:
+    """Start with the most accurate booster, and add the candidate with the most gain per second."""
+    boosters = [(name,) for name in POOL if POOL[name].model == FIRST_MODEL]
+    order = min(boosters, key=lambda names: sum(t.compute_regret(names) for t in tables))
+
+    def compute_rate(name: str) -> float:
+        extended = (*order, name)
+        gain = sum(t.compute_regret(order) - t.compute_regret(extended) for t in tables)
+        return gain / sum(t.compute_cost(extended) - t.compute_cost(order) for t in tables)
+
+    while len(order) < max_count:
+        order = (*order, max((name for name in POOL if name not in order), key=compute_rate))
+    return order
+
+
+def measure_relative_cost(name: str, tables: list[Table]) -> float:
+    ratios = [t.results[name][1] / t.profile.estimate_fold_seconds(POOL[name]) for t in tables]
+    # The time limit shortened the fits on the costliest tables, so the upper quartile is typical.
+    return float(f"{np.quantile(ratios, 0.75):.2g}")
+
+
+def main() -> None:
+    tables = [Table(Path(argument)) for argument in sys.argv[1:]]
+    rng = np.random.default_rng(0)
+    portfolios = {}
+    for key, has_several_outputs in {"one output": False, "several outputs": True}.items():
+        group = [t for t in tables if (t.profile.output_count > 1) == has_several_outputs]
+        order = choose_order(group)
+        portfolios[key] = [
+            vars(replace(POOL[name], relative_cost=measure_relative_cost(name, group)))
+            for name in order
+        ]
+        held_out = [
+            table.evaluate_order(choose_order([t for t in group if t is not table], max(BUDGETS)))
+            for table in group
+        ]
+        shuffled = [t.evaluate_order(tuple(rng.permutation(order))) for t in group * 5]
+        print(f"{key}, {len(group)} tables: {', '.join(order)}")
+        print(f"  regret at budgets {BUDGETS}, held out: {np.mean(held_out, axis=0).round(2)}")
+        print(f"  in random order: {np.mean(shuffled, axis=0).round(2)}")
+    lists = (
+        f'"{key}": [\n' + ",\n".join(map(json.dumps, entries)) + "\n]"
+        for key, entries in portfolios.items()
+    )
+    PORTFOLIO_FILE.write_text("{" + ",\n".join(lists) + "}\n")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,345 @@
+"""Decide which candidate a search fits next, and for how long. It reads no clock and no file."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from oofkit.models import MODELS
+from oofkit.search.candidate_spec import CandidateSpec, mutate_spec
+from oofkit.search.costs import TableProfile
+
+# A candidate that adapts to its time limit gets between these fractions of the available time. One
+# converged model is worth more than several truncated ones, and a second family more than a
+# slightly lower learning rate.
+MIN_TIME_FRACTION = 0.4
+MAX_TIME_FRACTION = 0.65
+MAX_ENCODER_FRACTION = 0.3  # Of the available time. Encoders cannot be shortened, and models can.
+MIN_FIT_SECONDS = 0.2  # A shorter fit is mostly overhead.
+LIMITED_FRACTION = 0.7  # A fold that used this much of its time limit was shortened by it.
+PRIOR_SECONDS = 0.5  # The weight of a prior. A shorter fold says little about other fits.
+
+RANK_DISCOUNT = 0.85  # So evidence for a family moves its next candidate up by a few ranks.
+ENCODER_FREE_DISCOUNT = 0.7  # About two ranks.
+TOLERATED_SLOWDOWN = 2  # Costs vary this much between the tables that gave the order.
+MIN_JUDGED_MEMBERS = 3  # The weights of fewer members say little about their families.
+WEIGHT_LIFT_RANGE = (0.25, 2.0)  # Collinear members have noisy weights.
+MIN_WEIGHT_FRACTION = 0.03  # A family with less can be dropped.
+MAX_MUTATION_ATTEMPTS = 30  # Most parents may be unaffordable.
+
+MIN_SUBSAMPLE_ROWS = 2000  # Fewer rows save little time.
+MIN_SUBSAMPLE_COLUMNS = 50  # Likewise.
+MIN_ROWS_PER_COLUMN = 50  # With fewer, dropping weak columns loses less than dropping rows.
+
+
+@dataclass
+class Trial:
+    """A candidate that was started, and what is known of its outcome.
+
+    Attributes
+    ----------
+    fold_seconds : float or None
+        The time of a fold, once one has completed.
+    error : float or None
+        The distance of its score from a perfect one, once it has a record.
+    """
+
+    spec: CandidateSpec
+    fold_seconds: float | None = None
+    error: float | None = None
+    has_failed: bool = False
+
+    @property
+    def is_finished(self) -> bool:
+        """Whether it produced a record or an error."""
+        return self.has_failed or self.error is not None
+
+
+@dataclass(frozen=True)
+class FreeTime:
+    """The time that one device has for a new candidate.
+
+    Attributes
+    ----------
+    seconds : float
+        From the candidate's start to the deadline.
+    wave_count : float
+        The number of folds that each core must fit in turn.
+    """
+
+    seconds: float
+    wave_count: float
+
+
+class SearchPolicy:
+    """Orders a portfolio by its measured gains and costs, and divides the time between candidates.
+
+    Parameters
+    ----------
+    portfolio : sequence of CandidateSpec
+        In order of prior gain per second.
+    profile : TableProfile
+        The prior costs.
+    trials : dict of str to Trial
+        The candidates of earlier searches, by name. `ask` and `tell` add to it.
+    uses_gpu : callable, optional
+        Returns whether a candidate is fitted on a GPU.
+    allows_variants : bool, default=True
+        Whether to derive subsampled and mutated candidates.
+    """
+
+    def __init__(
+        self,
+        portfolio: Sequence[CandidateSpec],
+        profile: TableProfile,
+        trials: dict[str, Trial],
+        *,
+        uses_gpu: Callable[[CandidateSpec], bool] = lambda _: False,
+        allows_variants: bool = True,
+    ) -> None:
+        self.trials = trials
+        self._portfolio = portfolio
+        self._profile = profile
+        self._uses_gpu = uses_gpu
+        self._allows_variants = allows_variants
+        self._interrupted_specs = [t.spec for t in trials.values() if not t.is_finished]
+        self._computed_steps: set[object] = set()
+        self._prior_seconds: dict[str, float] = {}
+        self._update_cost_ratios()
+
+    def ask(
+        self,
+        get_free_time: Callable[[CandidateSpec], FreeTime],
+        weights: Mapping[str, float],
+        *,
+        has_spare_cores: bool = False,
+    ) -> CandidateSpec | None:
+        """Return the next candidate with its fold time limit, or None if none can become useful.
+
+        Parameters
+        ----------
+        get_free_time : callable
+            Returns the free time of a candidate's device.
+        weights : mapping of str to float
+            The latest ensemble's weights, by record name.
+        has_spare_cores : bool, default=False
+            Also mutate candidates that have not completed, because cores would be idle.
+        """
+        gains = self._estimate_gains(weights)
+        spec = self._resume_candidate(get_free_time) or self._choose_candidate(get_free_time, gains)
+        if spec is None and self._allows_variants:
+            mutations = self._mutate_specs(weights, gains, mutates_running=has_spare_cores)
+            mutation = next(
+                (m for m in mutations if self._is_affordable(m, get_free_time(m))), None
+            )
+            spec = mutation and self._limit_time(mutation, get_free_time(mutation), [mutation])
+        if spec:
+            self.trials[spec.name] = Trial(spec)
+            self._computed_steps.update(spec.features.options, _list_encodings(spec))
+        return spec
+
+    def tell_fold(self, name: str, seconds: float) -> None:
+        """Record a fold's time. The fastest counts, since a worker's first fold also imports."""
+        trial = self.trials[name]
+        trial.fold_seconds = min(seconds, trial.fold_seconds or seconds)
+        self._update_cost_ratios()
+
+    def tell(self, name: str, error: float | None) -> None:
+        """Record a candidate's distance from a perfect score, or None if it failed."""
+        self.trials[name].error = error
+        self.trials[name].has_failed = error is None
+
+    def estimate_fold_seconds(self, spec: CandidateSpec) -> float:
+        """Return the expected time of one fold without a time limit, excluding its encoders."""
+        ratio = self._model_ratios.get(spec.model, self._machine_ratio)
+        return ratio * self._get_prior_seconds(spec)
+
+    def estimate_step_seconds(self, step_class: type) -> float:
+        """Return the expected time of an encoder on one fold, or of a vectorizer option."""
+        return self._machine_ratio * self._profile.estimate_step_seconds(step_class)
+
+    def _get_prior_seconds(self, spec: CandidateSpec) -> float:
+        if spec.name not in self._prior_seconds:
+            seconds = self._profile.estimate_fold_seconds(spec, uses_gpu=self._uses_gpu(spec))
+            self._prior_seconds[spec.name] = seconds
+        return self._prior_seconds[spec.name]
+
+    def _update_cost_ratios(self) -> None:
+        """Compare the measured with the prior times: overall, and then for each model."""
+        measurements = [
+            (trial.spec, seconds, self._get_prior_seconds(trial.spec))
+            for trial in self.trials.values()
+            if (seconds := trial.fold_seconds) is not None
+        ]
+        # A limited fit would have taken longer, so it can only raise an estimate.
+        totals = [
+            (spec, max(seconds, prior) if _is_limited(spec, seconds) else seconds, prior)
+            for spec, seconds, prior in measurements
+        ]
+        self._machine_ratio = _pool_ratio([t for t in totals if not self._uses_gpu(t[0])], 1)
+        self._model_ratios = {
+            model: _pool_ratio([t for t in totals if t[0].model == model], self._machine_ratio)
+            for model in {spec.model for spec, *_ in totals}
+        }
+
+    def _estimate_gains(self, weights: Mapping[str, float]) -> dict[str, float]:
+        """Return a multiplier of the prior gain for each model that has a record.
+
+        It grows with the model's share of the ensemble's weight. It is 0 for a model with almost
+        no weight whose error, after n records, is over 1 + 1 / n**2 times the best.
+        """
+        errors = defaultdict(list)
+        model_weights: dict[str, float] = defaultdict(float)
+        for name, trial in self.trials.items():
+            if trial.error is not None:
+                errors[trial.spec.model].append(trial.error)
+                if name in weights and len(weights) >= MIN_JUDGED_MEMBERS:
+                    model_weights[trial.spec.model] += abs(weights[name])
+        total_weight = sum(model_weights.values()) or 1
+        best_error = min(map(min, errors.values()), default=0)
+        gains = {}
+        for model, model_errors in errors.items():
+            fraction = model_weights.get(model, 0) / total_weight
+            lift = fraction * len(model_weights) if model in model_weights else 1
+            is_inaccurate = min(model_errors) > best_error * (1 + 1 / len(model_errors) ** 2)
+            is_dropped = fraction < MIN_WEIGHT_FRACTION and is_inaccurate
+            gains[model] = 0 if is_dropped else statistics.median([lift, *WEIGHT_LIFT_RANGE]) ** 0.5
+        return gains
+
+    def _resume_candidate(
+        self, get_free_time: Callable[[CandidateSpec], FreeTime]
+    ) -> CandidateSpec | None:
+        """Return an interrupted candidate as it was, so that its completed folds are reused."""
+        while self._interrupted_specs:
+            spec = self._interrupted_specs.pop(0)
+            seconds = min(self.estimate_fold_seconds(spec), spec.options["seconds"])
+            if seconds < self._get_fold_seconds(spec, get_free_time(spec)):
+                return spec
+            del self.trials[spec.name]
+        return None
+
+    def _choose_candidate(
+        self, get_free_time: Callable[[CandidateSpec], FreeTime], gains: Mapping[str, float]
+    ) -> CandidateSpec | None:
+        """Return the portfolio's affordable candidate of the highest priority."""
+        variants = sorted(self._rank_variants(gains), key=lambda variant: -variant[0])
+        specs = [spec for _, spec in variants if self._is_affordable(spec, get_free_time(spec))]
+        if variants and all(trial.has_failed for trial in self.trials.values()):
+            # However short the time, a search fits one model.
+            first = next((s for s in self._portfolio if s.name not in self.trials), variants[0][1])
+            reductions = [first, *self._list_reductions(first.drop_costly_encoders())]
+            reductions = [spec for spec in reductions if spec.name not in self.trials]
+            affordable = (s for s in reductions if self._is_affordable(s, get_free_time(s)))
+            specs[:0] = [*affordable][:1] or reductions[-1:]
+        if not specs:
+            return None
+        other_families = [spec for spec in specs if spec.model != specs[0].model]
+        return self._limit_time(specs[0], get_free_time(specs[0]), other_families)
+
+    def _rank_variants(self, gains: Mapping[str, float]) -> Iterator[tuple[float, CandidateSpec]]:
+        """Yield each untried candidate with its priority, and again without its encoders."""
+        slowdowns = [self.estimate_fold_seconds(s) / s.relative_cost for s in self._portfolio]
+        tolerated_slowdown = TOLERATED_SLOWDOWN * statistics.median_low(sorted(slowdowns)[:3])
+        for rank, (spec, slowdown) in enumerate(zip(self._portfolio, slowdowns, strict=True)):
+            priority = RANK_DISCOUNT**rank * gains.get(spec.model, 1)
+            priority /= max(slowdown / tolerated_slowdown, 1) ** 0.5
+            if priority and spec.name not in self.trials:
+                yield priority, spec
+                if (plain := spec.drop_costly_encoders()).name not in {*self.trials, spec.name}:
+                    yield ENCODER_FREE_DISCOUNT * priority, plain
+
+    def _list_reductions(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
+        """Yield `spec`, and then halve the columns of a wide table, and otherwise the rows."""
+        yield spec
+        profile = self._profile
+        row_count, column_count = profile.row_count, profile.column_count
+        # Below this, predicting dominates a fold, and fewer rows would save little time.
+        min_rows = max(MIN_SUBSAMPLE_ROWS, profile.estimate_prediction_rows(spec) / 8)
+        while self._allows_variants and not spec.is_subsampled:
+            if column_count // 2 >= max(MIN_SUBSAMPLE_COLUMNS, row_count / MIN_ROWS_PER_COLUMN):
+                column_count //= 2
+            elif (row_count := row_count // 2) < min_rows:
+                return
+            yield spec.subsample(
+                _round_count(row_count) if row_count < profile.row_count else None,
+                _round_count(column_count) if column_count < profile.column_count else None,
+            )
+
+    def _mutate_specs(
+        self, weights: Mapping[str, float], gains: Mapping[str, float], *, mutates_running: bool
+    ) -> Iterator[CandidateSpec]:
+        parents = [
+            trial.spec
+            for trial in self.trials.values()
+            if (trial.error is not None or (mutates_running and not trial.has_failed))
+            and gains.get(trial.spec.model, 1)
+            and MODELS[trial.spec.model].search_space
+        ]
+        parents = [spec for spec in parents if not spec.is_subsampled] or parents
+        for attempt in range(MAX_MUTATION_ATTEMPTS if parents else 0):
+            last_seed = max(trial.spec.options.get("seed", 0) for trial in self.trials.values())
+            yield mutate_spec(parents, weights, last_seed + 1 + attempt)
+
+    def _get_fold_seconds(self, spec: CandidateSpec, free_time: FreeTime) -> float:
+        """Return the time that each fold of `spec` could have after its missing features."""
+        missing_options = set(spec.features.options) - self._computed_steps
+        option_seconds = sum(self.estimate_step_seconds(type(step)) for step in missing_options)
+        seconds = (free_time.seconds - option_seconds) / free_time.wave_count
+        return seconds - self._estimate_encoder_seconds(spec)
+
+    def _estimate_encoder_seconds(self, spec: CandidateSpec) -> float:
+        encodings = set(_list_encodings(spec)) - self._computed_steps
+        return sum(self.estimate_step_seconds(type(encoder)) for encoder, *_ in encodings)
+
+    def _get_min_seconds(self, spec: CandidateSpec) -> float:
+        """Return the shortest time in which a fold of `spec` is useful."""
+        fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
+        overhead_seconds = MIN_FIT_SECONDS * self._profile.count_fits(spec)
+        return max(fraction * self.estimate_fold_seconds(spec), overhead_seconds)
+
+    def _is_affordable(self, spec: CandidateSpec, free_time: FreeTime) -> bool:
+        max_encoder_seconds = MAX_ENCODER_FRACTION * free_time.seconds / free_time.wave_count
+        return (
+            self._get_min_seconds(spec) <= self._get_fold_seconds(spec, free_time)
+            and self._estimate_encoder_seconds(spec) <= max_encoder_seconds
+        )
+
+    def _limit_time(
+        self, spec: CandidateSpec, free_time: FreeTime, successors: Sequence[CandidateSpec]
+    ) -> CandidateSpec:
+        """Return `spec` with its share of the time, or all if no successor could use the rest."""
+        available_seconds = self._get_fold_seconds(spec, free_time)
+        bounds = [
+            fraction * available_seconds for fraction in (MIN_TIME_FRACTION, MAX_TIME_FRACTION)
+        ]
+        min_seconds = self._get_min_seconds(spec)
+        seconds = max(statistics.median([self.estimate_fold_seconds(spec), *bounds]), min_seconds)
+        anytime_successors = [
+            other for other in successors if MODELS[other.model].resources.min_time_fraction < 1
+        ]
+        required_seconds = min(map(self._get_min_seconds, anytime_successors), default=math.inf)
+        if available_seconds - seconds < required_seconds:
+            seconds = available_seconds
+        return spec.replace_options(seconds=round(max(seconds, min_seconds), 2))
+
+
+def _is_limited(spec: CandidateSpec, seconds: float) -> bool:
+    return bool(seconds > LIMITED_FRACTION * spec.options["seconds"])
+
+
+def _pool_ratio(totals: Sequence[tuple[CandidateSpec, float, float]], prior_ratio: float) -> float:
+    """Return the measured over the prior seconds, shrunk toward `prior_ratio`."""
+    measured_seconds = sum(seconds for _, seconds, _ in totals) + PRIOR_SECONDS * prior_ratio
+    return measured_seconds / (sum(prior for *_, prior in totals) + PRIOR_SECONDS)
+
+
+def _list_encodings(spec: CandidateSpec) -> list[tuple[object, object, str]]:
+    """Return a key for each encoding. Only candidates with the same dataset can share one."""
+    features = spec.features
+    return [(encoder, features.options, features.original) for encoder in features.encoders]
+
+
+def _round_count(count: int) -> int:
+    """Round to two significant digits, for a short name."""
+    return int(float(f"{count:.2g}"))
