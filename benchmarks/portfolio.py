@@ -31,7 +31,7 @@ INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend
 BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
 FIRST_MODEL = "lightgbm"  # It loses the least under a short time limit.
 
-FAST = {"categories": 8, "bagging_freq": 0}
+FAST = {"categories": 8, "bagging_freq": 0, "bin_construct_sample_cnt": 20_000}
 SHALLOW = FAST | {"num_leaves": 12, "min_data_in_leaf": 30, "learning_rate": 0.06}
 MEDIUM = FAST | {"num_leaves": 32, "min_data_in_leaf": 30, "feature_fraction": 0.4}
 RANDOM = FAST | {"extra_trees": True, "num_leaves": 96, "min_data_in_leaf": 10}

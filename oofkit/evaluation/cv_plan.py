@@ -1,6 +1,5 @@
 """The training and validation rows of every cross-validation split."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -186,17 +185,25 @@ def assign_folds(
     """
     if kind == "time" and codes is not None:
         return _assign_time_folds(count, codes)
-    # Importing scikit-learn takes a second, and a workspace assigns its folds only once.
-    from sklearn.model_selection import GroupKFold, KFold, StratifiedKFold
-
-    can_stratify = kind == "stratified" and np.unique_counts(labels).counts.max() >= count
-    splitter_class = GroupKFold if codes is not None else StratifiedKFold if can_stratify else KFold
-    splitter = splitter_class(count, shuffle=shuffle, random_state=seed if shuffle else None)
     fold_ids = np.empty(len(labels), np.int8)
-    classes = np.unique_inverse(labels).inverse_indices
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # A class may be rare.
-        for fold, (_, indices) in enumerate(splitter.split(labels, classes, codes)):
+    if codes is not None:
+        from sklearn.model_selection import GroupKFold
+
+        splitter = GroupKFold(count, shuffle=shuffle, random_state=seed if shuffle else None)
+        for fold, (_, indices) in enumerate(splitter.split(labels, groups=codes)):
             fold_ids[indices] = fold
+        return fold_ids
+    # These equal scikit-learn's KFold and StratifiedKFold, whose import would delay a first model
+    # by up to two seconds.
+    permute = np.random.RandomState(seed).permutation if shuffle else np.asarray
+    dealt_ids = np.arange(len(labels)) % count
+    _, first_indices, classes, sizes = np.unique_all(labels)
+    if kind != "stratified" or sizes.max() < count:
+        fold_ids[permute(np.arange(len(labels)))] = np.sort(dealt_ids)
+        return fold_ids
+    order = np.argsort(first_indices[classes], kind="stable")
+    blocks = np.split(dealt_ids, np.cumsum(sizes[np.argsort(first_indices)])[:-1])
+    fold_ids[order] = np.concatenate([permute(np.sort(block)) for block in blocks])
     return fold_ids
 
 

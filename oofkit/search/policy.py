@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from oofkit.models import MODELS
 from oofkit.search.candidate_spec import CandidateSpec, mutate_spec
@@ -16,6 +16,7 @@ from oofkit.search.costs import TableProfile
 MIN_TIME_FRACTION = 0.4
 MAX_TIME_FRACTION = 0.65
 MAX_ENCODER_FRACTION = 0.3  # Of the available time. Encoders cannot be shortened, and models can.
+MIN_REPEAT_FRACTION = 0.6  # Of its usual time. With less, a model adds nothing to its own family.
 MIN_FIT_SECONDS = 0.2  # A shorter fit is mostly overhead.
 LIMITED_FRACTION = 0.7  # A fold that used this much of its time limit was shortened by it.
 PRIOR_SECONDS = 0.5  # The weight of a prior. A shorter fold says little about other fits.
@@ -39,14 +40,17 @@ class Trial:
 
     Attributes
     ----------
-    fold_seconds : float or None
-        The time of a fold, once one has completed.
+    fold_seconds : list of float
+        The time of each completed fold.
+    unlimited_seconds : float or None
+        The time that the fastest of them would have taken at the candidate's own learning rate.
     error : float or None
         The distance of its score from a perfect one, once it has a record.
     """
 
     spec: CandidateSpec
-    fold_seconds: float | None = None
+    fold_seconds: list[float] = field(default_factory=list)
+    unlimited_seconds: float | None = None
     error: float | None = None
     has_failed: bool = False
 
@@ -139,10 +143,12 @@ class SearchPolicy:
             self._computed_steps.update(spec.features.options, _list_encodings(spec))
         return spec
 
-    def tell_fold(self, name: str, seconds: float) -> None:
-        """Record a fold's time. The fastest counts, since a worker's first fold also imports."""
+    def tell_fold(self, name: str, seconds: float, speedup: float = 1) -> None:
+        """Record a fold's time, and the factor by which it raised its learning rate."""
         trial = self.trials[name]
-        trial.fold_seconds = min(seconds, trial.fold_seconds or seconds)
+        trial.fold_seconds.append(seconds)
+        # The fastest fold counts, since a worker's first one also imports libraries.
+        trial.unlimited_seconds = min(seconds * speedup, trial.unlimited_seconds or math.inf)
         self._update_cost_ratios()
 
     def tell(self, name: str, error: float | None) -> None:
@@ -167,16 +173,14 @@ class SearchPolicy:
 
     def _update_cost_ratios(self) -> None:
         """Compare the measured with the prior times: overall, and then for each model."""
-        measurements = [
-            (trial.spec, seconds, self._get_prior_seconds(trial.spec))
-            for trial in self.trials.values()
-            if (seconds := trial.fold_seconds) is not None
-        ]
-        # A limited fit would have taken longer, so it can only raise an estimate.
-        totals = [
-            (spec, max(seconds, prior) if _is_limited(spec, seconds) else seconds, prior)
-            for spec, seconds, prior in measurements
-        ]
+        totals = []
+        for trial in self.trials.values():
+            if (seconds := trial.unlimited_seconds) is not None:
+                prior = self._get_prior_seconds(trial.spec)
+                # A truncated fit would have taken longer, so it can only raise an estimate.
+                limit = trial.spec.options["seconds"]
+                is_truncated = LIMITED_FRACTION * limit < seconds <= max(trial.fold_seconds)
+                totals.append((trial.spec, max(seconds, prior * is_truncated), prior))
         self._machine_ratio = _pool_ratio([t for t in totals if not self._uses_gpu(t[0])], 1)
         self._model_ratios = {
             model: _pool_ratio([t for t in totals if t[0].model == model], self._machine_ratio)
@@ -295,6 +299,8 @@ class SearchPolicy:
     def _get_min_seconds(self, spec: CandidateSpec) -> float:
         """Return the shortest time in which a fold of `spec` is useful."""
         fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
+        if any(t.spec.model == spec.model and not t.has_failed for t in self.trials.values()):
+            fraction = max(fraction, MIN_REPEAT_FRACTION)
         overhead_seconds = MIN_FIT_SECONDS * self._profile.count_fits(spec)
         return max(fraction * self.estimate_fold_seconds(spec), overhead_seconds)
 
@@ -322,10 +328,6 @@ class SearchPolicy:
         if available_seconds - seconds < required_seconds:
             seconds = available_seconds
         return spec.replace_options(seconds=round(max(seconds, min_seconds), 2))
-
-
-def _is_limited(spec: CandidateSpec, seconds: float) -> bool:
-    return bool(seconds > LIMITED_FRACTION * spec.options["seconds"])
 
 
 def _pool_ratio(totals: Sequence[tuple[CandidateSpec, float, float]], prior_ratio: float) -> float:

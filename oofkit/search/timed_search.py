@@ -33,7 +33,7 @@ from oofkit.training import (
 
 logger = logging.getLogger("oofkit")
 
-EXIT_SECONDS = 0.4  # Printing the leaderboard, and stopping the workers and the interpreter.
+EXIT_SECONDS = 0.6  # Printing the leaderboard, and starting and stopping the interpreter.
 MAX_INITIAL_FAILURES = 3  # Three failures before any record have one cause, such as the recipe.
 IDLE_WAVE_FRACTION = 0.25  # Folds of unequal length leave cores idle at the end.
 MAX_UNUSED_FRACTION = 0.1  # A search that leaves more of its time says why.
@@ -244,7 +244,9 @@ class TimedSearch:
         for name, spec in self._running_specs.items():
             if self._uses_gpu(spec) == uses_gpu:
                 expected_seconds = min(policy.estimate_fold_seconds(spec), spec.options["seconds"])
-                task_seconds[name] = policy.trials[name].fold_seconds or expected_seconds
+                task_seconds[name] = statistics.fmean(
+                    policy.trials[name].fold_seconds or [expected_seconds]
+                )
             for encoder_class in () if uses_gpu else map(type, spec.features.encoders):
                 task_seconds[encoder_class.__name__] = policy.estimate_step_seconds(encoder_class)
         durations = []
@@ -258,7 +260,10 @@ class TimedSearch:
 
     def _record_fold(self, name: str, result: FoldResult) -> None:
         self._has_new_result = True
-        self._policy.tell_fold(name, result.seconds)
+        spec = self._running_specs[name]
+        rate = {**MODELS[spec.model].defaults, **spec.params}.get("learning_rate", 1)
+        used_rates = [p.get("learning_rate", rate) for p in result.effective_params.values()]
+        self._policy.tell_fold(name, result.seconds, max([rate, *used_rates]) / rate)
 
     def _record_result(self, result: TrainingResult) -> None:
         name = result.candidate.name

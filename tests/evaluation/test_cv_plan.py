@@ -1,9 +1,12 @@
 """The rows of each cross-validation split."""
 
 import numpy as np
+import pytest
 from prediction_data import make_time_plan
+from sklearn.model_selection import KFold, StratifiedKFold
 
 from oofkit.evaluation import CVPlan
+from oofkit.evaluation.cv_plan import assign_folds
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 
@@ -31,3 +34,16 @@ def test_make_inner_fold_ids_groups_stay_together():
 def test_make_inner_fold_ids_time_ordered_increase_with_time():
     inner_fold_ids = make_time_plan(100).make_inner_fold_ids(np.arange(40))
     assert inner_fold_ids.tolist() == np.arange(INNER_FOLD_COUNT).repeat(4).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:The least populated class")
+@pytest.mark.parametrize("seed", range(12))
+def test_assign_folds_equals_scikit_learn(seed):
+    rng = np.random.default_rng(seed)
+    labels = rng.zipf(2, rng.integers(40, 400)).clip(max=30)
+    count, shuffle = int(rng.integers(2, 11)), bool(seed % 3)
+    for kind, splitter_class in {"plain": KFold, "stratified": StratifiedKFold}.items():
+        fold_ids = assign_folds(kind, count, shuffle=shuffle, seed=seed, labels=labels, codes=None)
+        splitter = splitter_class(count, shuffle=shuffle, random_state=seed if shuffle else None)
+        for fold, (_, indices) in enumerate(splitter.split(labels, labels)):
+            assert np.flatnonzero(fold_ids == fold).tolist() == indices.tolist()

@@ -137,7 +137,12 @@ class LightGBM(Booster):
     @classmethod
     def _has_canonical_names(cls, params: Mapping[str, Any]) -> bool:
         """Return whether all names are known without LightGBM, which is slow to import."""
-        return params.keys() <= {*cls.defaults, *cls.search_space, *RESERVED_PARAMS}
+        return params.keys() <= {
+            *cls.defaults,
+            *cls.search_space,
+            *RESERVED_PARAMS,
+            "bin_construct_sample_cnt",
+        }
 
     def _build_params(self) -> dict[str, Any]:
         return {
