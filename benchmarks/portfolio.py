@@ -35,7 +35,6 @@ FAST = {"categories": 8, "bagging_freq": 0, "bin_construct_sample_cnt": 20_000}
 SHALLOW = FAST | {"num_leaves": 12, "min_data_in_leaf": 30, "learning_rate": 0.06}
 MEDIUM = FAST | {"num_leaves": 32, "min_data_in_leaf": 30, "feature_fraction": 0.4}
 RANDOM = FAST | {"extra_trees": True, "num_leaves": 96, "min_data_in_leaf": 10}
-STUMPS = {"max_depth": 2, "learning_rate": 0.1, "colsample_bytree": 0.3, "max_bin": 1024}
 DEPTHWISE = {"max_depth": 5, "subsample": 1, "colsample_bytree": 0.5, "learning_rate": 0.06}
 DEEP = {"max_depth": 9, "colsample_bytree": 0.8, "colsample_bynode": 0.5, "min_child_weight": 1}
 CATBOOST = {"categories": 64, "rsm": 0.3}
@@ -49,11 +48,12 @@ POOL = {
         ("lightgbm-crossed", "crossed", MEDIUM),
         ("lightgbm-digits", "digits", MEDIUM),
         ("lightgbm-random", "rich", RANDOM),
+        ("lightgbm-random-encoded", "encoded", RANDOM | {"num_leaves": 48, "feature_fraction": 0.7}),
         ("xgboost-encoded", "encoded", DEPTHWISE),
         ("xgboost-digits", "digits", DEPTHWISE),
-        ("xgboost-stumps", "numbers", STUMPS),
         ("xgboost-deep", "derived", DEEP),
         ("catboost-rich", "rich", CATBOOST),
+        ("catboost-encoded", "encoded", CATBOOST | {"rsm": 0.5}),
         ("mlp-small", "plain", SMALL_NETWORK),
         ("mlp-encoded", "encoded", NETWORK),
         ("mlp-digits", "digits", NETWORK),

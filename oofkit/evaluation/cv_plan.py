@@ -1,5 +1,6 @@
 """The training and validation rows of every cross-validation split."""
 
+from typing import Any
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -195,7 +196,7 @@ def assign_folds(
         return fold_ids
     # These equal scikit-learn's KFold and StratifiedKFold, whose import would delay a first model
     # by up to two seconds.
-    permute = np.random.RandomState(seed).permutation if shuffle else np.asarray
+    permute: Any = np.random.RandomState(seed).permutation if shuffle else np.asarray
     dealt_ids = np.arange(len(labels)) % count
     _, first_indices, classes, sizes = np.unique_all(labels)
     if kind != "stratified" or sizes.max() < count:

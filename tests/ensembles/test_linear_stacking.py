@@ -1,5 +1,6 @@
 """The linear stack and its calibration."""
 
+import oofkit
 import numpy as np
 import pandas as pd
 import pytest
@@ -132,3 +133,12 @@ def test_linear_stack_sampled_hessians_match_exact_ones(task, metric, monkeypatc
     monkeypatch.setattr("oofkit.ensembles.linear_stacking.MAX_START_ROWS", 500)
     score = linear_stack(oof, y, metric=metric).held_out.value
     assert score == pytest.approx(expected_score, rel=5e-4)
+
+
+@pytest.mark.parametrize("metric", ["mae", "rmse"])
+def test_linear_stack_snaps_to_observed_labels_only_where_the_metric_gains(metric):
+    rng = np.random.default_rng(0)
+    y = rng.choice([0.0, 10.0, 25.0], 1000)
+    oof = {name: y + rng.normal(0, 2, len(y)) for name in "ab"}
+    predictions = oofkit.linear_stack(oof, y, metric=metric).predict(oof)
+    assert (set(predictions) == {0, 10, 25}) == (metric == "mae")

@@ -67,3 +67,15 @@ def test_crosses_finds_a_weak_cross_behind_copies_of_a_strong_one():
     matrix = FeatureMatrix.from_columns(columns, len(y), dict.fromkeys(columns, 20))
     fold = FoldData(matrix, TrainingTarget(y, inner_fold_ids=np.arange(len(y)) % 10))
     assert "item × shop target" in Crosses().fit_transform(fold)[1].names
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_crosses_with_digits_finds_an_effect_of_the_cents(dtype):
+    rng = np.random.default_rng(0)
+    cents = rng.integers(0, 10**6, 4000)
+    y = (cents % 10 == 9) + rng.normal(0, 0.3, len(cents))
+    matrix = FeatureMatrix.from_columns({"price": cents / 100}, len(y), dtype=dtype)
+    fold = FoldData(matrix, TrainingTarget(y, inner_fold_ids=np.arange(len(y)) % 10))
+    encoded = Crosses(digits=True).fit_transform(fold)[0].transform(matrix)
+    column = encoded.values[:, encoded.names.index("price digit of 0.01 target")]
+    assert ((column > 0.5) == (cents % 10 == 9)).all()
