@@ -25,7 +25,7 @@ from oofkit.search.portfolio import PORTFOLIO_FILE
 from oofkit.training.dataset import build_dataset
 from oofkit.training.tasks import configure_libraries, encode_fold, fit_fold
 
-FOLD_SECONDS = 4
+FOLD_SECONDS = 3
 BLEND_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1)
 INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend of all has 0.
 BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
@@ -48,7 +48,11 @@ POOL = {
         ("lightgbm-crossed", "crossed", MEDIUM),
         ("lightgbm-digits", "digits", MEDIUM),
         ("lightgbm-random", "rich", RANDOM),
-        ("lightgbm-random-encoded", "encoded", RANDOM | {"num_leaves": 48, "feature_fraction": 0.7}),
+        (
+            "lightgbm-random-encoded",
+            "encoded",
+            RANDOM | {"num_leaves": 48, "feature_fraction": 0.7},
+        ),
         ("xgboost-encoded", "encoded", DEPTHWISE),
         ("xgboost-digits", "digits", DEPTHWISE),
         ("xgboost-deep", "derived", DEEP),

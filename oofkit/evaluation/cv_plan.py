@@ -1,11 +1,10 @@
 """The training and validation rows of every cross-validation split."""
 
-from typing import Any
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 

@@ -12,7 +12,11 @@ from oofkit.ensembles import EstimatorStack
 
 @pytest.mark.parametrize(
     ("task", "estimator"),
-    [("regression", Ridge()), ("binary", LogisticRegression()), ("multiclass", LogisticRegression())],
+    [
+        ("regression", Ridge()),
+        ("binary", LogisticRegression()),
+        ("multiclass", LogisticRegression(max_iter=1000)),
+    ],
 )
 def test_linear_estimator_agrees_with_the_linear_stack(task, estimator):
     workspace = make_workspace(task)

@@ -1,6 +1,5 @@
 """The linear stack and its calibration."""
 
-import oofkit
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +12,7 @@ from prediction_data import (
 from scipy.special import expit, logit, softmax
 from sklearn.linear_model import LinearRegression, LogisticRegression
 
+import oofkit
 from oofkit import blend, custom_metric, linear_stack, xgboost_stack
 from oofkit.ensembles import LinearStack, Members, fit_ensemble
 from oofkit.metrics import METRICS
