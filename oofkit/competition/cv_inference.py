@@ -14,6 +14,7 @@ from oofkit.competition.profiles import (
     Profiles,
     has_id_name,
     is_placeholder,
+    match_time_words,
     profile_columns,
 )
 from oofkit.competition.settings import FoldSettings, parse_settings
@@ -44,17 +45,21 @@ class BacktestScheme(Protocol):
     ) -> dict[str, Any]:
         """Return the fields of `FoldSettings` that describe a forecast, if `table` holds one."""
 
-    def compute_steps(self, times: pd.Series, folds: FoldSettings) -> Array:
+    def compute_steps(self, train: pd.DataFrame, times: pd.Series, folds: FoldSettings) -> Array:
         """Return each row's step from 0 at `folds.frequency`, or -1 if its time is missing."""
 
-    def assign_folds(self, steps: Array, folds: FoldSettings) -> Array:
-        """Return the `(rows,)` fold ids, with -1 before the first origin."""
+    def assign_folds(self, table: pd.DataFrame, steps: Array, folds: FoldSettings) -> Array:
+        """Return the fold ids of the training rows, with which `table` starts, or -1."""
 
-    def describe(self, folds: FoldSettings, step_count: int) -> list[str]:
+    def describe(self, folds: FoldSettings, plan: CVPlan) -> list[str]:
         """Return the run summary's lines."""
 
     def create_tasks(
-        self, targets: Sequence[LearningTask], folds: FoldSettings, plan: CVPlan
+        self,
+        targets: Sequence[LearningTask],
+        table: pd.DataFrame,
+        folds: FoldSettings,
+        plan: CVPlan,
     ) -> tuple[LearningTask, ...]:
         """Return the tasks that forecast `targets`, or `targets` if they cannot be forecast."""
 
@@ -100,14 +105,20 @@ def complete_folds(
     if declared.kind is None:
         can_stratify = len(targets) == 1 and targets[0].compute_strata(y) is not None
         values, reason = _infer_strategy(table, profiles, y, id_name, can_stratify=can_stratify)
-    if values["kind"] == "time" and values["column"] in table:
-        is_declared = declared.is_backtest
-        if targets[0].can_forecast or is_declared:
-            rows = table.drop(
-                columns=[name for name in table if name == id_name != values["column"]]
-            )
-            forecast = backtests.infer_settings(rows, y, values["column"], is_declared=is_declared)
-            values = values | forecast
+
+    def infer_forecast(time_name: str) -> dict[str, Any]:
+        rows = table.drop(columns=[name for name in table if name == id_name != time_name])
+        return backtests.infer_settings(rows, y, time_name, is_declared=declared.is_backtest)
+
+    if values["kind"] == "time":
+        if values["column"] in table and (targets[0].can_forecast or declared.is_backtest):
+            values = values | infer_forecast(values["column"])
+    elif declared.kind is None and targets[0].can_forecast:
+        for time in filter(_ends_in_test, profiles.values()):
+            if (forecast := infer_forecast(time.name)).get("origin"):
+                values = _make_time_folds(time) | forecast
+                reason = "test continues each series"
+                break
     folds = parse_settings({"folds": values | overrides}).folds or declared
     if folds.is_backtest and folds.horizon is None:
         raise OofkitError(
@@ -161,6 +172,12 @@ def _infer_strategy(
         reason = f"{duplicate_fraction:.0%} of train has a copy in train, unlike test"
         return shuffled | {"group_duplicates": True}, reason
     return shuffled, "no time order or group separates test from train"
+
+
+def _ends_in_test(column: ColumnProfile) -> bool:
+    """Return whether a column is a time whose latest value is in test."""
+    is_time = column.kind == "M" or (column.kind in "iuf" and any(match_time_words(column.name)))
+    return is_time and column.test.max() > column.train.max()
 
 
 def _make_time_folds(time: ColumnProfile) -> dict[str, Any]:

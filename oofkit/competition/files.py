@@ -62,6 +62,12 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
     train, test, sample = (
         open_data_file(paths, name, settings) if name else None for name in role_names.values()
     )
+    if train and not test and _has_step_columns(train):
+        raise OofkitError(
+            f"{train.name} has one column per day or other time step, and there is no test table. "
+            "Reshape it to one row per series and step, as pandas.melt does, and add test.csv "
+            "with the rows to forecast."
+        )
     if train and sample and role_names["test"] in (None, sample.name):
         test = _select_sample_ids(
             train, sample, settings, has_side_tables=len(names) > len((train, sample))
@@ -115,6 +121,12 @@ def get_test_filename(filename: str, names: Iterable[str]) -> str | None:
     stem, count = re.subn("train(ing)?", "test", get_stem(filename).lower())
     matches = (name for name in names if get_stem(name).lower().replace("testing", "test") == stem)
     return next(matches, None) if count else None
+
+
+def _has_step_columns(file: TableFile) -> bool:
+    """Return whether most columns are named as dates or numbered days, such as `d_17`."""
+    pattern = r"(?i)(d|day|w|week|m|month|t)[ _]?\d+|\d+([-/.]\d+){1,2}([ T][\d:]+)?"
+    return sum(bool(re.fullmatch(pattern, name)) for name in file.columns) > len(file.columns) / 2
 
 
 def _find_role_names(

@@ -203,9 +203,9 @@ class FoldAssigner:
         notes = [f"Validation: {_describe_folds(folds, plan)}, because {reason}."]
         targets = tuple(self.targets)
         if folds.is_backtest and times is not None:
-            notes += self.backtests.describe(folds, int(times.max()) + 1)
+            notes += self.backtests.describe(folds, plan)
             if {folds.column, *(folds.series or ())} <= set(self.feature_names):
-                targets = self.backtests.create_tasks(targets, folds, plan)
+                targets = self.backtests.create_tasks(targets, self.table, folds, plan)
         return ValidationScheme(folds, plan, targets, notes)
 
     def save(self) -> None:
@@ -249,7 +249,7 @@ class FoldAssigner:
             )
         if not folds.frequency:
             return pd.factorize(ordinals, sort=True)[0]
-        return self.backtests.compute_steps(keys, folds)
+        return self.backtests.compute_steps(self.train, keys, folds)
 
     def _load_or_assign(self, folds: FoldSettings, codes: Array | None) -> Array:
         values = folds.model_dump(include=_KEY_FIELDS) | folds.model_dump(exclude_defaults=True)
@@ -263,7 +263,7 @@ class FoldAssigner:
 
     def _assign_rows(self, folds: FoldSettings, codes: Array | None) -> Array:
         if folds.is_backtest and codes is not None:
-            fold_ids = self.backtests.assign_folds(codes, folds)
+            fold_ids = self.backtests.assign_folds(self.table, codes, folds)
             return np.where(self._rank_times(folds) < 0, np.int8(-1), fold_ids)
         kind = folds.kind or "plain"
         labels = self._compute_strata(folds) if kind == "stratified" else np.zeros(len(self.y))

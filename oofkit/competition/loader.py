@@ -17,7 +17,7 @@ from oofkit.competition.files import (
     get_file_column,
     open_data_file,
 )
-from oofkit.competition.folds import FoldAssigner
+from oofkit.competition.folds import FoldAssigner, ValidationScheme
 from oofkit.competition.ids import RequestedRows, join_ids, read_requested_rows
 from oofkit.competition.joins import TrainingRows
 from oofkit.competition.leakage import find_leaking_columns, select_original_rows
@@ -146,13 +146,13 @@ class CompetitionLoader:
                 "Side rows with a time count only if their forecast origin knew them."
             )
         settings = settings.model_copy(update={"folds": validation.folds})
+        weights = read_weights(table.iloc[: len(y)], targets.tasks, y, settings)
+        if inputs.metric.scaling:
+            weights, columns = _scale_errors(inputs.metric, validation, assigner.train, y, weights)
+        else:
+            columns = _read_metric_columns(inputs.metric, inputs.sources[0], is_labeled, settings)
         evaluator = Evaluator(
-            inputs.metric,
-            validation.targets,
-            y,
-            validation.cv_plan,
-            read_weights(table.iloc[: len(y)], targets.tasks, y, settings),
-            _read_metric_columns(inputs.metric, inputs.sources[0], is_labeled, settings),
+            inputs.metric, validation.targets, y, validation.cv_plan, weights, columns
         )
         evaluator.validate()
         self._fold_assigner = assigner
@@ -370,6 +370,23 @@ def _read_metric_columns(
     names = {name: get_file_column(train.file, name) for name in metric.columns}
     typed = build_typed_frame([replace(train, column_names=names)], [*names], settings.date_order)
     return {name: typed.frame[name].to_numpy()[is_labeled] for name in names}
+
+
+def _scale_errors(
+    metric: Metric, validation: ValidationScheme, train: pd.DataFrame, y: Array, weights: Any
+) -> tuple[Array, dict[str, Array]]:
+    """Return the row weights divided by their series' scales, and the metric's columns."""
+    task, *other_tasks = validation.targets
+    scaling: Any = metric.scaling
+    columns = task.compute_error_scales(scaling, train, y[:, 0], validation.cv_plan)
+    if columns is None or other_tasks or not (scales := columns["scale"]).any():
+        raise OofkitError(
+            f"{metric.name} needs a forecast of one target whose series vary. Set folds.series "
+            f"and folds.horizon in {SETTINGS_FILENAME}, or use mae or rmse."
+        )
+    # A row without a scale is not scored, but models still need its label as history.
+    divisors = np.where(scales > 0, scales, np.median(scales[scales > 0]))
+    return (1 if weights is None else weights) / divisors, columns
 
 
 def _select_rows(table: pd.DataFrame, mask: Array) -> pd.DataFrame:

@@ -64,6 +64,9 @@ class FoldSettings(_StrictModel):
     gap: int = Field(0, ge=0, description="Time steps between the training rows and a fold")
     frequency: str | None = Field(None, description="One time step, such as `1h`, `1D`, `1W`, `1M`")
     series: Names | None = Field(None, description="Columns that identify a series to forecast")
+    origin: Literal["shared", "series"] = Field(
+        "shared", description="Forecast from train's last step, or from each series' own"
+    )
 
     @property
     def is_backtest(self) -> bool:
@@ -88,6 +91,7 @@ class FoldSettings(_StrictModel):
         ineffective_fields = {
             "without folds.kind": ("column", "part") if self.kind is None else (),
             f'with kind = "{self.kind}"': _INEFFECTIVE_FOLD_FIELDS.get(self.kind, ()),
+            "without folds.series": () if self.series else ("origin",),
             "with shuffle = false": () if self.shuffle else ("seed", "repeats"),
             "with folds.file": ("count", "repeats", "shuffle", "seed", "horizon")
             if self.file

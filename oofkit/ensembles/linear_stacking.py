@@ -526,6 +526,7 @@ class LinearStack(Ensembler):
     """
 
     name = "linear"
+    version = 2
     negative: bool = True
 
     @override

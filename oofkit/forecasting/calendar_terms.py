@@ -11,10 +11,10 @@ from oofkit.competition.times import MIN_CYCLE_COVERAGE
 from oofkit.forecasting.history import SeriesHistory
 from oofkit.forecasting.panel import DAY_SECONDS, YEAR_SECONDS, Panel
 
-FOURIER_ORDER = 2
-MAX_HOLIDAY_DISTANCE_DAYS = 10
-MAX_COUNTRY_COUNT = 250
-MIN_COUNTRY_FRACTION = 0.6
+FOURIER_ORDER = 2  # The phase itself is also a feature, and gives the finer shape.
+MAX_HOLIDAY_DISTANCE_DAYS = 10  # Covers the week around a holiday, and the next weekend.
+MAX_COUNTRY_COUNT = 250  # ISO 3166 has 249 codes.
+MIN_COUNTRY_FRACTION = 0.6  # A clear majority, since some names have other spellings.
 WEEK_SECONDS = 7 * DAY_SECONDS
 YEAR_DAYS = 365
 _LEAP_DAY = 60

@@ -14,19 +14,27 @@ from oofkit.forecasting.history import (
     PanelRows,
     SeriesHistory,
     compute_lag_features,
+    compute_observed_mean,
     get_seasonal_steps,
     list_windows,
 )
 from oofkit.forecasting.panel import Panel
 from oofkit.models.base import Model, ResourceProfile
-from oofkit.tasks import Objective, Quantile, RegressionTask, SquaredError, TrainingTarget
+from oofkit.tasks import (
+    ErrorScaling,
+    Objective,
+    Quantile,
+    RegressionTask,
+    SquaredError,
+    TrainingTarget,
+)
 
-MIN_TRAINING_ROWS = 10_000
-MAX_TRAINING_ROWS = 150_000
+MIN_TRAINING_ROWS = 10_000  # A smaller panel repeats its rows, each from other origins.
+MAX_TRAINING_ROWS = 150_000  # A booster then fits one fold in a few seconds.
 TYPICAL_COLUMN_COUNT = 45  # The lags, ratios and calendar terms of daily series.
-MIN_SCALE_FRACTION = 0.02
-MAX_RELATIVE_TARGET_QUANTILE = 0.9995
-MAX_WEIGHT_QUANTILE = 0.99
+MIN_SCALE_FRACTION = 0.02  # Keeps the relative target of a series of zeros finite.
+MAX_RELATIVE_TARGET_QUANTILE = 0.9995  # A jump from a level near zero would dominate the loss.
+MAX_WEIGHT_QUANTILE = 0.99  # So would the few largest series.
 
 
 class PanelModel(Model):
@@ -146,6 +154,25 @@ class ForecastTask(RegressionTask):
     @override
     def fold_key(self) -> str:
         return repr(self.panel)
+
+    @override
+    def compute_error_scales(
+        self, scaling: ErrorScaling, train: pd.DataFrame, y: Array, plan: Any
+    ) -> dict[str, Array]:
+        history = SeriesHistory(self.panel, train[self.panel.columns], y)
+        rows = history.locate_rows(train)
+        lag = scaling.lag or min(history.seasons, default=1)
+        # A row's scale ends at its backtest's origin, so that no fold reads its own labels.
+        starts = np.array([plan.times[split.validation_indices].min() for split in plan])
+        windows = np.maximum(starts.searchsorted(plan.times, "right") - 1, 0)
+        values = history.mask_unlaunched_steps()
+        changes = np.abs(values[:, lag:] - values[:, :-lag]) ** scaling.power
+        stops = np.maximum(starts - self.panel.gap - lag, 0)
+        scales = np.hstack([compute_observed_mean(changes[:, :stop]) for stop in stops])
+        return {
+            "scale": np.nan_to_num(scales[rows.series, windows]),
+            "forecast": windows * history.series_count + rows.series,
+        }
 
     @override
     def adapts(self, model_class: Any) -> bool:

@@ -1,5 +1,6 @@
 """The observed targets of a panel, and the lag features that they give before an origin."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
@@ -8,21 +9,22 @@ import pandas as pd
 
 from oofkit.arrays import Array
 from oofkit.errors import OofkitError, format_list
-from oofkit.forecasting.panel import Panel, mask_outlying_steps
+from oofkit.forecasting.panel import Panel, find_last_steps, mask_outlying_steps
 
-MAX_NEGATIVE_FRACTION = 0.02
-MIN_LEVEL_LOG_RANGE = 0.2
-MIN_SCALING_EXPONENT = 0.25
+MAX_NEGATIVE_FRACTION = 0.02  # Returns make a few sales negative.
+# Below these, the levels are too few or too alike to show how the variation scales with them.
 MIN_SCALING_SERIES = 5
-MIN_SEASONAL_AUTOCORRELATION = 0.2
+MIN_LEVEL_LOG_RANGE = 0.2
+MIN_SCALING_EXPONENT = 0.25  # Halfway between constant noise and that of counts.
+MIN_SEASONAL_AUTOCORRELATION = 0.2  # Two standard errors for one series of a hundred steps.
 MIN_LAUNCH_EVIDENCE = 10  # In nats: chance gives such a run of zeros to one series in 20,000.
-CANDIDATE_SEASONS = (4, 7, 12, 24, 52)
+CANDIDATE_SEASONS = (4, 7, 12, 24, 52)  # Quarters, weekdays, months, hours and weeks.
 
-SHORT_WINDOW_STEPS = 4
-LONG_WINDOW_STEPS = 52
-SEASONAL_CYCLE_COUNT = 4
-MIN_SMOOTHED_SEASON_STEPS = 50
-MAX_GROUPED_KEYS = 3
+SHORT_WINDOW_STEPS = 4  # Halves the noise of the last value.
+LONG_WINDOW_STEPS = 52  # Without a season, the longest of `CANDIDATE_SEASONS`.
+SEASONAL_CYCLE_COUNT = 4  # Halves the noise of the seasonal lag.
+MIN_SMOOTHED_SEASON_STEPS = 50  # In a year of weeks or days, neighboring phases are alike.
+MAX_GROUPED_KEYS = 3  # Each adds three columns and one pass over the history.
 
 
 class PanelRows(NamedTuple):
@@ -34,12 +36,15 @@ class PanelRows(NamedTuple):
         Series indices. A series without history has the index `SeriesHistory.series_count`.
     groups : ndarray of shape (keys, rows)
         The level of each series column, or -1 for a level without history.
+    attributes : ndarray of shape (attributes, rows)
+        The same for the other columns that are constant within each series.
     steps : ndarray of shape (rows,)
         Time steps from the first observed one. A row without a time gets the next unobserved one.
     """
 
     series: Array
     groups: Array
+    attributes: Array
     steps: Array
 
     def take(self, indices: Array) -> PanelRows:
@@ -74,19 +79,30 @@ class SeriesHistory:
                 "removed. Keep it, or reorder the steps."
             )
         self.panel = panel
-        steps = mask_outlying_steps(panel.frequency.compute_steps(X[panel.time_column]))
-        self._first_step = np.nanmin(steps)
-        self.step_count = int(np.nanmax(steps) - self._first_step) + 1
         self._levels = [pd.Index(X[name].unique()) for name in panel.series_columns]
-        groups = self._encode_groups(X)
+        groups = _encode_levels(X, zip(panel.series_columns, self._levels, strict=True))
         self._series_index = pd.MultiIndex.from_arrays([np.zeros(len(X)), *groups]).unique()
         self.series_count = len(self._series_index)
-        rows = self.locate_rows(X)
-        self.series_groups = np.empty((len(groups), self.series_count), np.intp)
-        self.series_groups[:, rows.series] = groups
+        series = self._find_series(groups)
+        if panel.has_own_origins:
+            times = panel.frequency.compute_steps(X[panel.time_column])
+            self._last_steps = find_last_steps(times, series, self.series_count + 1)
+        steps = mask_outlying_steps(self._compute_steps(X, series))
+        self._first_step = np.nanmin(steps)
+        self.step_count = int(np.nanmax(steps) - self._first_step) + 1
+        series_rows = np.empty(self.series_count, np.intp)
+        series_rows[series] = np.arange(len(X))
+        self.series_groups = groups[:, series_rows]
+        self._attribute_levels = _find_attributes(
+            X.drop(columns=panel.columns), series, series_rows
+        )
+        self._series_attributes = _encode_levels(
+            X.iloc[series_rows], self._attribute_levels.items()
+        )
         is_observed = ~np.isnan(steps + y)
+        columns = (steps[is_observed] - self._first_step).astype(np.intp)
         shape = (self.series_count + 1, self.step_count)
-        cells = np.ravel_multi_index((rows.series[is_observed], rows.steps[is_observed]), shape)
+        cells = np.ravel_multi_index((series[is_observed], columns), shape)
         totals, counts = (np.bincount(cells, w, np.prod(shape)) for w in (y[is_observed], None))
         self.values = divide_or_nan(totals, counts).reshape(shape)
 
@@ -100,12 +116,12 @@ class SeriesHistory:
 
     def locate_rows(self, X: pd.DataFrame) -> PanelRows:
         """Return the series and the step of each row of `X`."""
-        groups = self._encode_groups(X)
-        keys = pd.MultiIndex.from_arrays([np.zeros(len(X)), *groups])
-        series = self._series_index.get_indexer(keys) % (self.series_count + 1)
-        steps = self.panel.frequency.compute_steps(X[self.panel.time_column]) - self._first_step
+        groups = _encode_levels(X, zip(self.panel.series_columns, self._levels, strict=True))
+        attributes = _encode_levels(X, self._attribute_levels.items())
+        series = self._find_series(groups)
+        steps = self._compute_steps(X, series) - self._first_step
         steps = np.where(steps >= 0, steps, self.step_count)
-        return PanelRows(series, groups, steps.astype(np.intp))
+        return PanelRows(series, groups, attributes, steps.astype(np.intp))
 
     def choose_origins(self, steps: Array, leads: Array | int = 1) -> Array:
         """Return the last step that a forecast may read: `leads` and the gap before `steps`."""
@@ -168,15 +184,23 @@ class SeriesHistory:
         return forecasts
 
     def impute_unseen(self, series_values: Array, rows: PanelRows) -> Array:
-        """Return each row's series' value, or else an estimate from the series that share a key."""
+        """Return each row's series' value, or else an estimate from its keys and attributes."""
         values = np.append(series_values[: self.series_count], np.nan)
-        known = pd.Series(values[:-1])
-        mean = known.mean()
-        estimates = np.full(len(rows.series), mean)
-        is_multiplicative = known.min() > 0
-        for series_levels, levels in zip(self.series_groups, rows.groups, strict=True):
-            means = known.groupby(series_levels).mean().reindex(levels).fillna(mean).to_numpy()
-            estimates = estimates * means / mean if is_multiplicative else estimates + means - mean
+        residuals = pd.Series(values[:-1])
+        is_multiplicative = residuals.min() > 0
+        add, remove = (np.multiply, np.divide) if is_multiplicative else (np.add, np.subtract)
+        estimates = np.full(len(rows.series), residuals.mean())
+        residuals = remove(residuals, residuals.mean())
+        columns = zip(
+            [*self._series_attributes, *self.series_groups],
+            [*rows.attributes, *rows.groups],
+            strict=True,
+        )
+        # Each column explains what the coarser ones left, so nested ones do not count twice.
+        for series_levels, levels in sorted(columns, key=lambda column: column[0].max()):
+            effects = residuals.groupby(series_levels).mean()
+            estimates = add(estimates, effects.reindex(levels).fillna(add.identity).to_numpy())
+            residuals = remove(residuals, effects[series_levels].to_numpy())
         return np.where(np.isnan(values[rows.series]), estimates, values[rows.series])
 
     @cached_property
@@ -214,14 +238,34 @@ class SeriesHistory:
         counts = np.pad(is_observed, ((0, 0), (1, 0))).cumsum(axis=1)
         return [counts, padded.cumsum(axis=1), np.square(padded).cumsum(axis=1)]
 
-    def _encode_groups(self, X: pd.DataFrame) -> Array:
-        pairs = zip(self._levels, self.panel.series_columns, strict=True)
-        codes = []
-        for levels, name in pairs:
-            # Looking up only the distinct values avoids converting every string to an object.
-            row_codes, distinct = pd.factorize(X[name], use_na_sentinel=False)
-            codes.append(levels.get_indexer(distinct)[row_codes])
-        return np.array(codes, np.intp).reshape(len(codes), len(X))
+    def _find_series(self, groups: Array) -> Array:
+        keys = pd.MultiIndex.from_arrays([np.zeros(groups.shape[1]), *groups])
+        return np.asarray(self._series_index.get_indexer(keys) % (self.series_count + 1))
+
+    def _compute_steps(self, X: pd.DataFrame, series: Array) -> Array:
+        steps = self.panel.frequency.compute_steps(X[self.panel.time_column])
+        return steps - self._last_steps[series] if self.panel.has_own_origins else steps
+
+
+def _encode_levels(X: pd.DataFrame, columns: Iterable[tuple[str, pd.Index]]) -> Array:
+    """Return the `(columns, rows)` indices into each named column's levels, or -1."""
+    codes = []
+    for name, levels in columns:
+        # Looking up only the distinct values avoids converting every string to an object.
+        row_codes, distinct = pd.factorize(X[name], use_na_sentinel=False)
+        codes.append(levels.get_indexer(distinct)[row_codes])
+    return np.array(codes, np.intp).reshape(len(codes), len(X))
+
+
+def _find_attributes(X: pd.DataFrame, series: Array, series_rows: Array) -> dict[Any, pd.Index]:
+    """Return the levels of the columns that group the series, given one row of each series."""
+    attributes = {}
+    for name, column in X.items():
+        if column.iloc[series_rows].nunique() < len(series_rows):
+            codes, levels = pd.factorize(column, use_na_sentinel=False)
+            if (codes == codes[series_rows][series]).all():
+                attributes[name] = levels
+    return attributes
 
 
 def divide_or_nan(numerators: Array, denominators: Array) -> Array:

@@ -1,6 +1,7 @@
 """The structure of a forecasting competition: series that are observed at regular time steps."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -85,6 +86,8 @@ class Panel:
         The number of steps between the last observed step and the first forecast step.
     validated_steps : int
         The history of the median fold. It decides the seasonal terms of all folds and the refit.
+    has_own_origins : bool
+        Each series is forecast from its own last step, so steps are counted back from it.
     """
 
     time_column: str
@@ -93,6 +96,7 @@ class Panel:
     horizon: int
     gap: int
     validated_steps: int = field(default=0, repr=False)
+    has_own_origins: bool = field(default=False, repr=False)
 
     @property
     def columns(self) -> list[str]:
@@ -103,6 +107,21 @@ class Panel:
 def mask_outlying_steps(steps: Array) -> Array:
     """Replace with NaN the steps that lie far outside the range of the others, such as typos."""
     distinct = np.unique(steps[~np.isnan(steps)])
+    # The inner four fifths of the steps set the range, so that a few typos cannot.
     low, high = np.quantile(distinct, [0.1, 0.9], method="nearest")
     margin = max(high - low, 1)
     return np.where((steps < low - margin) | (steps > high + margin), np.nan, steps)
+
+
+def find_last_steps(steps: Array, series: Array, series_count: int) -> Array:
+    """Return the latest of each series' `steps`, or NaN for a series that has none."""
+    last_steps = np.full(series_count, np.nan)
+    np.fmax.at(last_steps, series, steps)
+    return last_steps
+
+
+def encode_series(table: pd.DataFrame, keys: Sequence[str]) -> Array:
+    """Return each row's series from 0. Without `keys`, there is one series."""
+    if not keys:
+        return np.zeros(len(table), np.intp)
+    return table.groupby(list(keys), sort=False, dropna=False).ngroup().to_numpy()

@@ -17,25 +17,25 @@ from oofkit.forecasting.history import PanelRows, divide_or_nan, get_seasonal_st
 from oofkit.models.base import ResourceProfile, register_model
 from oofkit.tasks import Quantile, TrainingTarget
 
-MIN_SMOOTHED_PHASES = 50
-SMOOTHING_FRACTIONS = (0.04, 0.01)
-MIN_PAIRED_FRACTION = 0.1
+MIN_SMOOTHED_PHASES = 50  # In a year of weeks or days, neighboring phases are alike.
+SMOOTHING_FRACTIONS = (0.04, 0.01)  # Of a year: two weeks for the seasons, and days for events.
+MIN_PAIRED_FRACTION = 0.1  # Fewer phases that were seen twice cannot measure the noise.
 # With a single cycle, noise and season cannot be told apart: pooled and smooth effects are kept.
 UNVALIDATED_SHRINKAGE = 0.7
 
 MIN_OVERLAP_FRACTION = 0.04  # Two weeks of a year, over which its start and its end are compared.
 MIN_TREND_ERROR_RATIO = 4  # Noise alone gives about 2 / 3, and over a few windows seldom more.
-HALF_LIFE_COUNT = 8
-MIN_HALF_LIFE_STEPS = 0.3
-DRIFT_FRACTIONS = (0.5, 1.0)
-MAX_EVALUATED_FORECASTS = 30_000
-AVERAGED_SETTING_COUNT = 4
+HALF_LIFE_COUNT = 8  # For a year of days, each is under three times the one before.
+MIN_HALF_LIFE_STEPS = 0.3  # The last value then has nine tenths of the weight.
+DRIFT_FRACTIONS = (0.5, 1.0)  # A damped slope and a whole one.
+MAX_EVALUATED_FORECASTS = 30_000  # Estimates a mean error to about 1%.
+AVERAGED_SETTING_COUNT = 4  # The best few differ by less than their errors' noise.
 
-BACKFIT_PASS_COUNT = 2
-MIN_LEVEL_WINDOW_STEPS = 12
-MIN_SMOOTHING_STEPS = 3
-LOG_OFFSET_FRACTION = 0.02
-COVARIATE_PENALTY = 0.01
+BACKFIT_PASS_COUNT = 2  # The second estimates the level without the seasons.
+MIN_LEVEL_WINDOW_STEPS = 12  # A shorter window would absorb the covariates' effects.
+MIN_SMOOTHING_STEPS = 3  # The shortest centered window that averages.
+LOG_OFFSET_FRACTION = 0.02  # Keeps the logarithm of a rare zero within 4 of the mean's.
+COVARIATE_PENALTY = 0.01  # Shrinks an independent effect by 1%, and separates collinear ones.
 
 
 def list_groupings(rows: PanelRows) -> list[Array]:
@@ -256,6 +256,7 @@ class SeasonalNaive(PanelModel):
     """
 
     name = "seasonal-naive"
+    version = 2
     library = "numpy"
     defaults: ClassVar = {"season": None}
     resources = ResourceProfile(memory_multiplier=3)
@@ -298,6 +299,7 @@ class SeasonalLinear(PanelModel):
     """
 
     name = "seasonal-linear"
+    version = 2
     library = "scipy"
     defaults: ClassVar = {"drift": 1.0}
     search_space: ClassVar = {"drift": (0.0, 1.5)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from oofkit.arrays import EPSILON, Array
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.tasks import Labels, LearningTask, Objective, PredictionType, SquaredError
+from oofkit.tasks import ErrorScaling, Labels, LearningTask, Objective, PredictionType, SquaredError
 
 type ScoreFunction = Callable[[Array, Array, Array | None], float]
 """Maps `(y_true, decisions, sample_weight)` to a score."""
@@ -73,6 +73,8 @@ class Metric:
         The name of the metric that replaces this binary one for a continuous target.
     columns : tuple of str
         Training columns that `function` receives as a fourth argument, by name.
+    scaling : ErrorScaling, optional
+        Errors are relative to each series' past changes. The task then computes `columns`.
     """
 
     name: str
@@ -97,6 +99,7 @@ class Metric:
     needs_calibration: bool = False
     regression_variant: str = ""
     columns: tuple[str, ...] = ()
+    scaling: ErrorScaling | None = None
 
     def create_task(self, name: str, classes: Sequence[str] = ()) -> LearningTask:
         """Return the task of a target that this metric scores."""

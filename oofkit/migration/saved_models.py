@@ -15,6 +15,7 @@ from typing import Any, override
 
 from oofkit.errors import OofkitError
 from oofkit.features.serialization import PYTHON_VERSION, serialize_pipeline
+from oofkit.forecasting.history import SeriesHistory
 from oofkit.models.base import Model
 from oofkit.models.fold_pipeline import FoldPipeline
 from oofkit.models.numerics import OutputCalibrator
@@ -101,11 +102,16 @@ def _convert_fold_pipeline(_pipeline: FoldPipeline, state: dict[str, Any]) -> No
         model.objective = _create_objective(class_count * vars(model).pop("_is_classification"))
 
 
+def _convert_history(_history: SeriesHistory, state: dict[str, Any]) -> None:
+    state |= {"_attribute_levels": {}, "_series_attributes": ()}
+
+
 RESHAPED_CLASSES: dict[type, Callable[[Any, dict[str, Any]], None]] = {
     FoldPipeline: _convert_fold_pipeline,
     LearningTask: _convert_task,
     Model: _convert_class_count,
     OutputCalibrator: _convert_class_count,
+    SeriesHistory: _convert_history,
 }
 """Functions that modify a loaded instance of a class or a subclass, given it and its attributes."""
 

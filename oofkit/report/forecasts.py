@@ -8,12 +8,13 @@ import numpy as np
 import pandas as pd
 
 from oofkit.competition import Competition
+from oofkit.forecasting.panel import encode_series
 from oofkit.report import plots
 from oofkit.report.plots import Section
 from oofkit.store import Predictions, RecordKind
 
-MAX_PLOTTED_SERIES = 4
-MAX_HISTORY_STEPS = 2000
+MAX_PLOTTED_SERIES = 4  # About one screen of figures.
+MAX_HISTORY_STEPS = 2000  # More than a figure has pixels.
 HISTORY_COLOR = "#9aa3b0"
 
 
@@ -24,12 +25,9 @@ def make_forecast_sections(competition: Competition, predictions: Predictions) -
     train_row_count = len(competition.train)
     rows = competition.table.iloc[: train_row_count + len(competition.test)]
     columns = list(panel.series_columns)
-    series_ids = np.zeros(len(rows), int)
-    if columns:
-        series_ids = rows.groupby(columns, dropna=False, observed=True).ngroup().to_numpy()
     values = pd.DataFrame(
         {
-            "series": series_ids,
+            "series": encode_series(rows, columns),
             "time": rows[panel.time_column].to_numpy(),
             "actual": pd.Series(competition.evaluator.y[:, 0]),
             "predicted": np.concatenate([predictions.oof[:, 0], predictions.test[:, 0]]),

@@ -4,6 +4,7 @@ from oofkit.tasks.labels import Labels, TrainingTarget
 from oofkit.tasks.learning_tasks import (
     TASKS,
     BinaryTask,
+    ErrorScaling,
     LearningTask,
     MulticlassTask,
     OrdinalTask,
@@ -32,6 +33,7 @@ __all__ = [
     "AbsoluteError",
     "BinaryTask",
     "ClassObjective",
+    "ErrorScaling",
     "Labels",
     "LearningTask",
     "Logistic",

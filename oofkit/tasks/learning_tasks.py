@@ -30,6 +30,13 @@ MIN_RESCALED_CORRELATION = 0.3  # A weak model's predictions vary little, but a 
 LOG_MEAN_TOLERANCE = 0.5
 
 
+class ErrorScaling(NamedTuple):
+    """A series' scale: the mean `power` of its absolute changes over `lag` steps, or a season."""
+
+    power: int
+    lag: int | None = None
+
+
 class CalibrationPoints(NamedTuple):
     """Each row's predicted and actual value, whose means agree if the model is calibrated."""
 
@@ -171,6 +178,12 @@ class LearningTask:
     def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
         """Return labels on which to fit a decision rule, for a fold that has no earlier ones."""
         raise NotImplementedError
+
+    def compute_error_scales(
+        self, scaling: ErrorScaling, train: Any, y: Array, plan: Any
+    ) -> dict[str, Array] | None:
+        """Return each row's `scale` and `forecast` index, or None if the task has no series."""
+        return None
 
     # Features and models
 

@@ -6,7 +6,7 @@ import pytest
 from helpers import create_workspace
 from panels import get_panel, make_panel, split_panel
 
-from oofkit import Workspace
+from oofkit import OofkitError, Workspace
 
 
 def load_panel(table, horizon=14, gap=0, settings="", metric="mae"):
@@ -79,3 +79,45 @@ def test_time_ordered_table_without_series_keeps_time_folds(change, metric):
     assert get_panel(competition) is None
     assert competition.cv_plan.is_time_ordered
     assert not competition.cv_plan.is_backtest
+
+
+def test_backtest_with_opening_hours_is_a_forecast():
+    table = make_panel("h", step_count=24 * 30)
+    panel = get_panel(load_panel(table[table.date.dt.hour.between(11, 13)], horizon=6))
+    assert (str(panel.frequency), panel.horizon, panel.gap) == ("1h", 27, 21)
+
+
+@pytest.mark.parametrize("is_test_new", [False, True])
+def test_backtest_scores_new_series_only_if_test_has_them(is_test_new):
+    table = make_panel()
+    steps, series = np.divmod(table.id, 6)
+    table["item"] = series
+    starts = np.array([0, 0, 0, 120, 135, 146 if is_test_new else 0])[series]
+    is_kept = (steps >= starts) & ((steps < 146) | (series == 5) | (not is_test_new))
+    competition = load_panel(table[is_kept & ((steps < 146) | (series != 4))].drop(columns="shop"))
+    items = competition.train["item"].to_numpy()
+    for split in competition.cv_plan:
+        is_new = ~np.isin(items[split.validation_indices], items[split.train_indices])
+        assert (is_new == is_test_new).all()
+
+
+@pytest.mark.parametrize("metric", ["rmse", "rmsle"])
+def test_counts_without_their_zero_rows_are_refused_until_the_folds_are_declared(metric):
+    table = make_panel()
+    table["y"] = np.random.default_rng(0).poisson(1, len(table))
+    table = table[(table.y > 0) | (table.id >= 146 * 6)]
+    with pytest.raises(OofkitError, match="If the absent rows are zeros"):
+        load_panel(table, metric=metric)
+    settings = 'folds = { kind = "time", column = "date", horizon = 14 }\n'
+    workspace = create_workspace(split_panel(table)[0], metric, "declared", settings)
+    assert get_panel(workspace.competition).series_columns == ("shop", "item")
+
+
+def test_table_with_one_column_per_date_is_refused_with_the_layout_to_use(tmp_path):
+    (tmp_path / "wide").mkdir()
+    table = make_panel().astype({"date": str})
+    table.pivot(index=["shop", "item"], columns="date", values="y").to_csv(
+        tmp_path / "wide/train.csv"
+    )
+    with pytest.raises(OofkitError, match="one row per series and step"):
+        _ = Workspace.create(tmp_path / "wide", "ws", metric="mae").competition

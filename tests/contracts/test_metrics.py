@@ -11,7 +11,15 @@ from sklearn import metrics as sk
 
 from oofkit.metrics import find_metric, list_metric_names
 
-METRIC_NAMES = [*list_metric_names(), "map@1", "map@12", "map@40", "fbeta@0.5", "pinball@0.25"]
+# The forecasting tests cover the scaled errors.
+METRIC_NAMES = [
+    *(name for name in list_metric_names() if not find_metric(name).scaling),
+    "map@1",
+    "map@12",
+    "map@40",
+    "fbeta@0.5",
+    "pinball@0.25",
+]
 
 
 def score_one_vs_rest(function, y_true, probabilities, sample_weight):

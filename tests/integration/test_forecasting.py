@@ -156,3 +156,45 @@ def test_predict_in_new_process_matches_test_and_reaches_later_dates(python):
 def test_seasonal_model_outside_a_forecast_is_refused():
     with pytest.raises(OofkitError, match="needs a forecasting competition"):
         make_workspace("regression").train("seasonal-linear")
+
+
+def test_series_that_end_at_different_steps_are_forecast_from_their_own():
+    table = make_panel()
+    steps, series = np.divmod(table.id, 6)
+    table["date"] -= pd.to_timedelta(30 * series, "D")
+    train, test = table[steps < 146], table[steps >= 146]
+    tables = train, test.drop(columns="y"), test[["id"]].assign(y=0)
+    workspace = create_workspace(tables, "mae", settings=SETTINGS)
+    workspace.train("seasonal-naive")
+    predictions = workspace.predictions("seasonal-naive")
+    assert predictions.test[:, 0] == pytest.approx(np.tile(train.y[-42:], 2))
+    assert predictions.oof[-84:, 0] == pytest.approx(np.tile(train.y[-126:-84], 2))
+
+
+def test_new_series_gets_the_level_of_series_with_its_attribute():
+    table = make_panel()
+    table["y"] /= table["item"]
+    table["item"] = table.id % 6
+    table = table[(table["item"] != 5) | (table.id >= 146 * 6)]
+    workspace, y_test = train_models(table, ["seasonal-linear"])
+    predictions = workspace.predictions("seasonal-linear").test[5::6, 0]
+    assert predictions == pytest.approx(y_test[5::6], rel=0.2)
+
+
+@pytest.mark.parametrize(("metric", "lag", "power"), [("mase", 7, 1), ("rmsse", 1, 2)])
+def test_scaled_error_divides_by_the_changes_before_each_origin(metric, lag, power):
+    table = make_panel()
+    workspace, _ = train_models(table, ["seasonal-naive"], metric=metric)
+    y = table.y.to_numpy().reshape(-1, 6)
+    ratios = []
+    for start in (118, 132):
+        errors = np.abs(y[start : start + 14] - np.tile(y[start - 7 : start], (2, 1))) ** power
+        scales = np.abs(y[lag:start] - y[: start - lag]) ** power
+        ratios.append((errors.mean(axis=0) / scales.mean(axis=0)) ** (1 / power))
+    assert workspace.show("seasonal-naive").record.score == pytest.approx(np.mean(ratios), rel=1e-5)
+
+
+def test_scaled_error_outside_a_forecast_is_refused():
+    tables, _ = split_panel(make_panel().drop(columns="shop"))
+    with pytest.raises(OofkitError, match="mase needs a forecast"):
+        _ = create_workspace(tables, "mase").competition
