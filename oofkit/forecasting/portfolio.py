@@ -29,10 +29,10 @@ class ForecastCandidate(NamedTuple):
 def list_forecast_candidates(task: Any) -> list[ForecastCandidate]:
     """Return the candidates of a `ForecastTask`, in order: cheap and accurate ones first."""
     candidates = [
-        ForecastCandidate("seasonal-linear", "seasonal-linear", 0.02),
         ForecastCandidate("theta", "theta", 0.015),
-        ForecastCandidate("window-linear", "window-linear", 0.02),
-        ForecastCandidate("lightgbm-small", "lightgbm", 0.1, _SMALL_BOOSTER, _SAMPLED),
+        ForecastCandidate("window-linear", "window-linear", 0.01),
+        ForecastCandidate("seasonal-linear", "seasonal-linear", 0.02),
+        ForecastCandidate("lightgbm-small", "lightgbm", 0.2, _SMALL_BOOSTER, _SAMPLED),
         ForecastCandidate("window-mlp", "window-mlp", 0.04),
         ForecastCandidate("damped-trend", "damped-trend", 0.015),
         ForecastCandidate("seasonal-naive", "seasonal-naive", 0.01),
