@@ -17,12 +17,14 @@ from oofkit.competition.readers.archives import (
     TABLE_SUFFIXES,
     ExtractedTable,
     extract_tables,
+    get_source_signature,
     is_supported,
+    list_fragment_directories,
     select_members,
     validate_size,
 )
 from oofkit.errors import OofkitError
-from oofkit.file_io import get_signature, read_json, write_bytes, write_json
+from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.hashing import digest_file
 from oofkit.paths import WorkspacePaths, is_workspace
 
@@ -87,7 +89,7 @@ def ingest_files(
     sources = _list_sources(source_path, paths, entries)
     if _has_evaluation_api(source_path, sources.values()):
         write_bytes(paths.evaluation_api_marker, b"")
-    signatures = {key: get_signature(path) for key, path in sources.items()}
+    signatures = {key: get_source_signature(path) for key, path in sources.items()}
     if all(_is_current(entries.get(key), signatures[key], paths) for key in sources):
         return
     recorded_digests = {
@@ -176,11 +178,13 @@ def _list_sources(
     if is_workspace(source_path) and not is_refresh:
         source_path = WorkspacePaths(source_path).data_directory
     files = _find_files(source_path)
+    directories = list_fragment_directories(source_path)
     if is_refresh:
+        directories = {name: path for name, path in directories.items() if name in entries}
         files = [path for path in files if path.as_posix() in entries or path.name in entries]
     elif not files:
         raise _make_no_table_error(source_path)
-    return {
+    return directories | {
         path.as_posix(): source_path / path
         for path in files
         if (source_path / path).parent != paths.data_directory

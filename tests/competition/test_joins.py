@@ -11,6 +11,7 @@ import pytest
 from helpers import make_tables, write_tables
 
 from oofkit import OofkitError, Workspace
+from oofkit.submissions.notebook.inference import find_mounted_tables
 
 START = pd.Timestamp("2023-01-01")
 
@@ -429,25 +430,45 @@ def write_prefixed_tables(long, labels, sample):
     return tables | {"train_series.csv": long[:-120], "test_series.csv": long[-120:]}
 
 
+def write_partitions(long, labels, sample):
+    return {"train.csv": labels} | {
+        f"series.parquet/run_id={key}/part-0.parquet": rows.drop(columns="run_id")
+        for key, rows in long.groupby("run_id")
+    }
+
+
+def write_file_per_id(long, labels, sample):
+    return {"train.csv": labels} | {
+        f"runs/{key}.csv": rows[["level"]] for key, rows in long.groupby("run_id")
+    }
+
+
 @pytest.mark.parametrize(
     "write_layout",
     [
         write_long_tables,
         write_labels_apart,
         write_prefixed_tables,
+        write_partitions,
+        write_file_per_id,
     ],
 )
-def test_each_layout_of_sequences_gives_one_row_per_id_with_its_trend(write_layout):
+@pytest.mark.parametrize("is_archive", [False, True])
+def test_each_layout_of_sequences_gives_one_row_per_id_with_its_trend(write_layout, is_archive):
     *tables, slopes = make_sequences()
     for name, table in (write_layout(*tables) | {"sample_submission.csv": tables[2]}).items():
         path = Path("source", name)
         path.parent.mkdir(parents=True, exist_ok=True)
         (table.to_csv if path.suffix == ".csv" else table.to_parquet)(path, index=False)
-    workspace = Workspace.create(shutil.make_archive("runs", "zip", "source"), "ws", metric="auc")
+    source = shutil.make_archive("runs", "zip", "source") if is_archive else Path("source")
+    workspace = Workspace.create(source, "ws", metric="auc")
     for competition in (workspace.competition, Workspace("ws").competition):
         assert competition.y.tolist() == tables[1].y.tolist()
         trends = competition.table.filter(like="level trend").squeeze()
         np.testing.assert_allclose(trends, slopes, atol=1e-3)
+    names = competition.settings.side_filenames
+    mounted = find_mounted_tables(Path("source"), names, Path(mkdtemp(dir=".")))
+    assert mounted.keys() == set(names)
     new_rows = competition.parse_rows(workspace.path / "data" / competition.settings.test)
     pd.testing.assert_frame_equal(new_rows.table, competition.test.reset_index(drop=True))
 

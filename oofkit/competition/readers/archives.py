@@ -9,13 +9,16 @@ import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Any
+from urllib.parse import unquote
 
 from oofkit.errors import OofkitError, format_list
+from oofkit.file_io import get_signature
 from oofkit.hashing import digest_file
 
 logger = logging.getLogger("oofkit")
@@ -28,7 +31,8 @@ MAX_ROWS = 100_000_000
 MAX_COLUMNS = 20_000
 MAX_FILE_BYTES = 32 * 2**30
 MAX_NESTING_DEPTH = 4  # An archive can contain itself.
-MAX_TABLES_PER_DIRECTORY = 100
+MAX_TABLES_PER_DIRECTORY = 100  # More files are the parts of one table.
+MAX_MERGED_BYTES = 2 * 2**30  # Parquet takes several times its size in memory.
 BLOCK_BYTES = 1 << 20
 
 _OPENER_BY_SUFFIX: dict[str, Callable[[IO[bytes]], Any]] = {
@@ -110,37 +114,140 @@ def read_compressed_table(path: Path) -> tuple[bytes, str]:
 
 
 def select_members(names: Iterable[str]) -> dict[str, PurePosixPath]:
-    """Return the paths to extract, by name. Directories of many fragments are skipped."""
+    """Return the paths of the tables and archives that are not fragments of a table, by name."""
+    paths = _list_supported_paths(names)
+    directories = _find_fragment_directories(paths.values())
+    return {name: path for name, path in paths.items() if path not in directories}
+
+
+def _list_supported_paths(names: Iterable[str]) -> dict[str, PurePosixPath]:
     paths = {name: PurePosixPath(name.replace("\\", "/")) for name in names}
-    paths = {name: path for name, path in paths.items() if is_supported(path)}
-    counts = Counter(parent for path in paths.values() for parent in path.parents)
-    min_depth = min((len(path.parts) for path in paths.values()), default=0)
-    selected_paths = {}
-    skipped_directories = set()
-    for name, path in paths.items():
-        fragment_directories = [
-            parent.parent if "=" in parent.name else parent
-            for parent in path.parents
-            if re.search(r"^\w+=|\.parquet$", parent.name)
-            or (len(parent.parts) >= min_depth and counts[parent] > MAX_TABLES_PER_DIRECTORY)
-        ]
-        if fragment_directories:
-            skipped_directories.add(fragment_directories[-1])
-        else:
-            selected_paths[name] = path
-    if skipped_directories:
-        logger.warning(
-            "Skipped %s: oofkit does not read a directory of partitions or per-row files. To use "
-            "one, summarize it as one table in data/ and join that.",
-            format_list(f"{directory}/" for directory in sorted(skipped_directories)),
+    return {name: path for name, path in paths.items() if is_supported(path)}
+
+
+def _find_fragment_directories(
+    paths: Collection[PurePosixPath], min_depth: int | None = None
+) -> dict[PurePosixPath, PurePosixPath]:
+    """Return the directory of each path that is a partition, or one of many files in it."""
+    counts = Counter(parent for path in paths for parent in path.parents)
+    min_depth = min_depth or min((len(path.parts) for path in paths), default=0)
+    directories = {}
+    for path in paths:
+        for parent in path.parents:
+            is_crowded = (
+                len(parent.parts) >= min_depth and counts[parent] > MAX_TABLES_PER_DIRECTORY
+            )
+            if re.match(r"\w+=", parent.name):
+                directories[path] = parent.parent
+            elif is_crowded or parent.suffix == ".parquet":
+                directories.setdefault(path, parent)
+                break
+    return directories
+
+
+def _select_fragments(
+    sizes: Mapping[PurePosixPath, int], min_depth: int | None = None
+) -> dict[PurePosixPath, PurePosixPath]:
+    """Return the directory of each fragment that will be merged, and warn about the others."""
+    directories = _find_fragment_directories(sizes, min_depth)
+    totals: Counter[PurePosixPath] = Counter()
+    for path, directory in directories.items():
+        is_mergeable = path.suffix.lower() in (".csv", *PARQUET_SUFFIXES)
+        totals[directory] += sizes[path] if is_mergeable else MAX_MERGED_BYTES
+    for directory in [directory for directory in totals if totals[directory] >= MAX_MERGED_BYTES]:
+        _warn_of_skipped(
+            directory, f"it is not under {MAX_MERGED_BYTES >> 30} GiB of CSV or Parquet files"
         )
-    return selected_paths
+    return {path: d for path, d in directories.items() if totals[d] < MAX_MERGED_BYTES}
+
+
+def _warn_of_skipped(directory: PurePosixPath, reason: str) -> None:
+    logger.warning(
+        "Skipped %s/: %s. To use it, summarize it as one table in data/.", directory.name, reason
+    )
+
+
+def list_fragment_directories(root: Path) -> dict[str, Path]:
+    """Return the directories directly in `root` that each hold one table, by its filename."""
+    directories = {}
+    for directory in sorted(root.glob("[!.]*/")):
+        # A directory may hold a million images, so its first entries decide whether to search it.
+        entries = list(islice(directory.glob("*"), 2 * MAX_TABLES_PER_DIRECTORY))
+        is_crowded = (
+            sum(is_supported(Path(path.name)) for path in entries) > MAX_TABLES_PER_DIRECTORY
+        )
+        if is_crowded or directory.suffix == ".parquet" or any("=" in p.name for p in entries):
+            sizes = {name: path.stat().st_size for name, path in _list_files(directory).items()}
+            for fragment, parent in _select_fragments(sizes, 1).items():
+                if len(parent.parts) == 1:
+                    directories[_name_merged_table(parent, fragment).name] = directory
+    return directories
+
+
+def get_source_signature(path: Path) -> list[int]:
+    """Return metadata that any write to a file, or to a directory's fragments, changes."""
+    files = _list_files(path).values() if path.is_dir() else [path]
+    return list(map(sum, zip(*map(get_signature, files), strict=True)))
+
+
+def _list_files(directory: Path) -> dict[PurePosixPath, Path]:
+    """Return the tables in `directory`, by their paths from its parent."""
+    paths = {
+        PurePosixPath(p.relative_to(directory.parent).as_posix()): p for p in directory.rglob("*")
+    }
+    return {name: path for name, path in paths.items() if is_supported(name) and path.is_file()}
+
+
+def _name_merged_table(directory: PurePosixPath, fragment: PurePosixPath) -> PurePosixPath:
+    """Return a Parquet path. The suffix `_files` keeps train/ apart from train.csv."""
+    suffix = "_files" if _is_named_by_id(directory, fragment) else ""
+    return directory.parent / f"{directory.name.removesuffix('.parquet')}{suffix}.parquet"
+
+
+def _is_named_by_id(directory: PurePosixPath, fragment: PurePosixPath) -> bool:
+    return directory.suffix != ".parquet" and "=" not in fragment.parent.name
+
+
+def _merge_fragments(
+    directory: PurePosixPath, files: Mapping[PurePosixPath, Path], output_directory: Path
+) -> list[ExtractedTable]:
+    """Concatenate fragments. Partition values, or a file's name and row number, become columns."""
+    import pyarrow as pa
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    def read_fragment(fragment: PurePosixPath) -> pa.Table:
+        if fragment.suffix.lower() == ".csv":
+            table = pyarrow.csv.read_csv(files[fragment])
+        else:
+            table = pyarrow.parquet.read_table(files[fragment], partitioning=None)
+        parts = fragment.relative_to(directory).with_suffix("").parts
+        pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
+        columns = {name: pa.repeat(unquote(value), len(table)) for name, value in pairs}
+        if _is_named_by_id(directory, fragment):
+            columns = {"id": pa.repeat(parts[0], len(table)), "step": pa.arange(0, len(table))}
+        return pa.table(columns | dict(zip(table.column_names, table.columns, strict=True)))
+
+    try:
+        table = pa.concat_tables(map(read_fragment, sorted(files)), promote_options="permissive")
+    except (pa.ArrowException, OSError) as error:
+        _warn_of_skipped(directory, f"its files are not one table ({str(error).splitlines()[0]})")
+        return []
+    with tempfile.NamedTemporaryFile(dir=output_directory, delete=False) as file:
+        pyarrow.parquet.write_table(table, file)
+    path = Path(file.name)
+    return [ExtractedTable(path, _name_merged_table(directory, min(files)), digest_file(path))]
 
 
 def extract_tables(
     path: Path, member_path: PurePosixPath, output_directory: Path
 ) -> list[ExtractedTable]:
-    """Copy each table in `path` into `output_directory`, under a name that no member chooses."""
+    """Copy each table in `path` into `output_directory`, under a name that no member chooses.
+
+    `path` is a table, an archive, or a directory of fragments. Fragments are merged.
+    """
+    if path.is_dir():
+        return _merge_fragments(PurePosixPath(path.name), _list_files(path), output_directory)
     tables = []
     try:
         with path.open("rb") as file:
@@ -154,6 +261,13 @@ def extract_tables(
                 )
     except _CORRUPT_ARCHIVE_ERRORS as error:
         raise _make_corrupt_archive_error(path.name, error) from None
+    directories = _find_fragment_directories([table.member_path for table in tables])
+    fragments = defaultdict[PurePosixPath, dict[PurePosixPath, Path]](dict)
+    for table in [table for table in tables if table.member_path in directories]:
+        fragments[directories[table.member_path]][table.member_path] = table.temporary_path
+    tables = [table for table in tables if table.member_path not in directories]
+    for directory, files in fragments.items():
+        tables += _merge_fragments(directory, files, output_directory)
     return tables
 
 
@@ -223,6 +337,8 @@ def _iterate_7z(file: IO[bytes], filename: str, directory: Path) -> Members:
 
 
 def _select_within_limit(sizes: dict[str, int], filename: str) -> dict[str, PurePosixPath]:
-    paths = select_members(sizes)
+    paths = _list_supported_paths(sizes)
+    fragments = _select_fragments({path: sizes[name] for name, path in paths.items()})
+    paths = select_members(sizes) | {name: p for name, p in paths.items() if p in fragments}
     _validate_extracted_size(sum(sizes[name] for name in paths), filename)
     return paths

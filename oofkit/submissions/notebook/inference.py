@@ -14,7 +14,11 @@ import numpy as np
 from oofkit.competition import NewRows, match_ids, open_table
 from oofkit.competition.ids import concatenate_ids
 from oofkit.competition.readers import TABLE_SUFFIXES, resolve_column_name, strip_compression
-from oofkit.competition.readers.archives import extract_tables, is_supported
+from oofkit.competition.readers.archives import (
+    extract_tables,
+    is_supported,
+    list_fragment_directories,
+)
 from oofkit.errors import OofkitError, format_list
 from oofkit.file_io import read_json, write_json
 from oofkit.hashing import digest_file
@@ -131,6 +135,14 @@ def _iterate_tables(
         return path.suffix.lower() not in TABLE_SUFFIXES, not is_named, path
 
     for depth in range(MAX_DIRECTORY_DEPTH):
+        for root in sorted(mount_directory.glob("*/" * depth)) if depth else [mount_directory]:
+            for name, path in list_fragment_directories(root).items():
+                if name in names:
+                    for table in extract_tables(path, PurePosixPath(name), scratch_directory):
+                        yield (
+                            table.member_path,
+                            table.temporary_path.rename(scratch_directory / name),
+                        )
         for path in sorted(mount_directory.glob("*/" * depth + "*"), key=rank_file):
             member_path = PurePosixPath(path.relative_to(mount_directory).as_posix())
             if not (is_supported(member_path) and path.is_file()):
