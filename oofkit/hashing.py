@@ -30,6 +30,6 @@ def digest_source(*packages: str) -> str:
     """Return a digest of `packages` and the top-level modules: their exact version."""
     patterns = ("*.py", *(f"{package}/**/*.py" for package in packages))
     root = Path(__file__).parent
-    return compute_digest(
-        [digest_file(path) for pattern in patterns for path in sorted(root.glob(pattern))]
-    )
+    paths = (path for pattern in patterns for path in sorted(root.glob(pattern)))
+    # Git may check the same source out with CRLF on Windows.
+    return compute_digest([digest_bytes(p.read_bytes().replace(b"\r\n", b"\n")) for p in paths])

@@ -1,4 +1,4 @@
-"""The commands. Each parses its options, calls `Workspace` and prints the result."""
+"""The entry point of the command line."""
 
 import pkgutil
 import signal

@@ -2,11 +2,11 @@
 
 import logging
 import sys
-from typing import override
+from typing import Annotated, override
 
 import typer
 
-from oofkit.cli import ensemble_commands, store_commands, submission_commands, train_commands
+from oofkit.cli.commands import commands
 from oofkit.errors import OofkitError, is_disk_full
 from oofkit.formatting import sanitize_text
 
@@ -17,8 +17,27 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for _module in (train_commands, ensemble_commands, store_commands, submission_commands):
-    app.add_typer(_module.commands)
+app.add_typer(commands)
+
+
+def _print_version(*, is_requested: bool) -> None:
+    if is_requested:
+        from importlib.metadata import version
+
+        print(f"oofkit {version('oofkit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _accept_options(
+    _version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version and exit."
+        ),
+    ] = False,
+) -> None:
+    pass
 
 
 class _StderrHandler(logging.Handler):

@@ -1,4 +1,3 @@
-from .backend import Backend as Backend
 from .dask_backend import DaskBackend as DaskBackend
 from .local_backend import LocalBackend as LocalBackend
 from .local_backend import preload_workers as preload_workers
@@ -6,6 +5,7 @@ from .resources import ComputeConfig as ComputeConfig
 from .resources import Resources as Resources
 from .scheduler import Scheduler as Scheduler
 from .task import Allocation as Allocation
+from .task import Backend as Backend
 from .task import Task as Task
 from .task import TaskFailedError as TaskFailedError
 from .task import TaskState as TaskState

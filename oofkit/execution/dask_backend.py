@@ -3,6 +3,7 @@
 import io
 import math
 import shutil
+import sysconfig
 import threading
 import time
 import uuid
@@ -13,13 +14,19 @@ from pathlib import Path
 from typing import Any, override
 
 from oofkit.errors import OofkitError
-from oofkit.execution.backend import Backend
 from oofkit.execution.resources import Resources, get_gpu_key
-from oofkit.execution.task import Allocation, SharedFile, Task, WorkerLostError, execute_task
+from oofkit.execution.task import (
+    Allocation,
+    Backend,
+    SharedFile,
+    Task,
+    WorkerLostError,
+    execute_task,
+)
 from oofkit.hashing import digest_source
 
-CONNECT_TIMEOUT_SECONDS = 20
-CAPACITY_REFRESH_SECONDS = 2
+CONNECT_TIMEOUT_SECONDS = 20  # Allows for a worker that is still importing its libraries.
+CAPACITY_REFRESH_SECONDS = 2  # Each refresh is a request, and workers seldom join or leave.
 UNLIMITED_BYTES = 2**60
 WORKER_PACKAGES = (
     "tasks",
@@ -160,20 +167,31 @@ class DaskBackend(Backend):
                 f"Found no Dask scheduler with a worker at {self._address}. Start "
                 "`dask scheduler`, and `dask worker ADDRESS` on each machine."
             ) from None
-        versions = client.run(digest_source, *WORKER_PACKAGES, on_error="return")
-        for address, version in versions.items():
-            is_lost = isinstance(version, OSError)
-            if not is_lost and version != digest_source(*WORKER_PACKAGES):
-                client.close()
-                raise OofkitError(
-                    f"The Dask worker at {address} lacks this version of oofkit. Install it there."
-                )
+        if problem := _find_incompatible_worker(client):
+            client.close()
+            raise OofkitError(problem)
         workers_by_gpu: dict[str, list[str]] = {}
         for address, gpu_key in client.run(get_gpu_key, on_error="ignore").items():
             workers_by_gpu.setdefault(gpu_key, []).append(address)
         # One worker for each GPU, since every process that uses a GPU retains some of its memory.
         self._workers_by_gpu = [addresses[:1] for addresses in workers_by_gpu.values()]
         return client
+
+
+def _find_incompatible_worker(client: Any) -> str:
+    """Return why a worker cannot run tasks, or "". An `OSError` is a worker that was lost."""
+    # Tasks carry bytecode, which aborts an interpreter of another minor version.
+    expected_version = sysconfig.get_python_version()
+    for address, version in client.run(sysconfig.get_python_version, on_error="return").items():
+        if not isinstance(version, OSError) and version != expected_version:
+            return (
+                f"The Dask worker at {address} runs Python {version}; expected "
+                f"{expected_version}, as here. Start it with that version."
+            )
+    for address, digest in client.run(digest_source, *WORKER_PACKAGES, on_error="return").items():
+        if not isinstance(digest, OSError) and digest != digest_source(*WORKER_PACKAGES):
+            return f"The Dask worker at {address} lacks this version of oofkit. Install it there."
+    return ""
 
 
 def _create_file_plugin(path_parts: tuple[str, ...], content: bytes) -> Any:

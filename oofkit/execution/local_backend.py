@@ -23,13 +23,19 @@ from typing import Any, override
 from filelock import FileLock, Timeout
 
 from oofkit.execution import resources
-from oofkit.execution.backend import Backend
 from oofkit.execution.resources import Resources
-from oofkit.execution.task import Allocation, SharedFile, Task, WorkerLostError, execute_task
+from oofkit.execution.task import (
+    Allocation,
+    Backend,
+    SharedFile,
+    Task,
+    WorkerLostError,
+    execute_task,
+)
 
-PARENT_POLL_SECONDS = 0.3
+PARENT_POLL_SECONDS = 0.3  # How long the worker of a killed command may keep its core.
 PRELOADED_MODULES = ("pandas", "lightgbm")
-PRELOAD_BYTES_PER_WORKER = 2**30
+PRELOAD_BYTES_PER_WORKER = 2**30  # Idle workers must leave memory for reading the tables.
 WORKER_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
@@ -39,7 +45,7 @@ WORKER_ENVIRONMENT = {
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
 }
 
-USABLE_MEMORY_FRACTION = 0.85
+USABLE_MEMORY_FRACTION = 0.85  # The tasks' requirements are estimates, and this process grows too.
 LOCK_FILENAME = "lock"
 
 

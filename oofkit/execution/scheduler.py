@@ -8,9 +8,9 @@ from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Future
 from typing import Any
 
-from oofkit.execution.backend import Backend
 from oofkit.execution.task import (
     Allocation,
+    Backend,
     GpuBusyError,
     Task,
     TaskFailedError,
@@ -20,13 +20,14 @@ from oofkit.execution.task import (
 
 logger = logging.getLogger("oofkit")
 
-MAX_ATTEMPTS = 3
+MAX_ATTEMPTS = 3  # Each retry halves the concurrency, so the last has four times the memory.
+# Both are short beside a fold, and long enough that waiting takes no measurable CPU time.
 GPU_RETRY_SECONDS = 0.25
 POLL_SECONDS = 0.1
 WORKER_BYTES = 400 * 2**20
 """Memory of a worker process with its libraries loaded."""
-USABLE_TIME_FRACTION = 0.9
-NEARLY_DONE_FRACTION = 0.6
+USABLE_TIME_FRACTION = 0.9  # The remainder lets a result return before its task is canceled.
+NEARLY_DONE_FRACTION = 0.6  # A group's tasks take similar times, so less than half remains.
 
 
 class Scheduler:

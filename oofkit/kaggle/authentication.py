@@ -34,8 +34,8 @@ LOGIN_HINT = (
     "Run `kaggle auth login --force`, or set KAGGLE_API_TOKEN to a token from "
     "https://www.kaggle.com/settings."
 )
-PAGE_SIZE = 100
-MAX_PAGES = 1000
+PAGE_SIZE = 100  # Within the largest page that the official client documents, 200.
+MAX_PAGES = 1000  # Ends the listing if the service keeps returning a page token.
 OAUTH_SOURCE = KaggleCredentials.DEFAULT_CREDENTIALS_FILE
 
 
@@ -70,7 +70,8 @@ class KaggleSession:
         self.sdk = kagglesdk.KaggleClient(user_agent="oofkit")
         self.username = ""
         http_client = self.sdk.http_client()
-        # Otherwise the SDK looks up credentials itself, and prefers an expired token to a key.
+        # The SDK has no public way to set a timeout, or to stop its own lookup of credentials,
+        # which prefers an expired token to a key.
         http_client._signed_in = True
         http_client._init_session()
         self._http_session = set_timeout(http_client._session)

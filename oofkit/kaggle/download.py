@@ -23,7 +23,7 @@ from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
 logger = logging.getLogger("oofkit")
 
 
-MAX_QUOTE_LENGTH = 240
+MAX_QUOTE_LENGTH = 240  # The sentence or two in which a page names its metric.
 
 _SQUARED_ERROR_RULES = (
     (r"\b(mc)?rmsle\b|root mean squared? log", "rmsle"),

@@ -233,7 +233,9 @@ class Fingerprint:
         if isinstance(value, str | Path):
             if value in self._environment:
                 self._variable_names.add(str(value))
-            return repr(str(value).replace(str(self._root), "<workspace>"))
+            text = str(value).replace(str(self._root), "<workspace>")
+            # A path in the workspace has the same digest on Windows.
+            return repr(text.replace("\\", "/") if text.startswith("<workspace>") else text)
         if type(value) in _SCALAR_TYPES:
             return repr(value)
         if type(value) in (tuple, frozenset):

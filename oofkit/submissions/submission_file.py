@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Self
 
 import oofkit.competition
+import oofkit.store
 from oofkit import evaluation, submissions
-from oofkit import store as predictions
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.hashing import digest_bytes
@@ -16,7 +16,7 @@ from oofkit.submissions.history import get_member_weights
 
 logger = logging.getLogger("oofkit")
 
-BACKUP_DIGEST_LENGTH = 8
+BACKUP_DIGEST_LENGTH = 8  # Enough to tell the edits of one workspace apart.
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Provenance:
     weights: dict[str, float]
 
     @classmethod
-    def from_record(cls, record: predictions.PredictionRecord) -> Self:
+    def from_record(cls, record: oofkit.store.PredictionRecord) -> Self:
         """Return the provenance of a submission of `record`."""
         return cls(
             name=record.name,
@@ -69,8 +69,8 @@ class SubmissionFile:
     def write(
         self,
         competition: oofkit.competition.Competition,
-        store: predictions.PredictionStore,
-        record: predictions.PredictionRecord,
+        store: oofkit.store.PredictionStore,
+        record: oofkit.store.PredictionRecord,
     ) -> bool:
         """Replace the file atomically with `record`'s test predictions.
 
@@ -148,7 +148,7 @@ class SubmissionFile:
 
 
 def render_submission(
-    competition: oofkit.competition.Competition, record_predictions: predictions.Predictions
+    competition: oofkit.competition.Competition, record_predictions: oofkit.store.Predictions
 ) -> bytes:
     """Return the CSV bytes of one record's test predictions."""
     if len(record_predictions.test) != len(competition.test_ids):

@@ -12,7 +12,7 @@ import pandas as pd
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.evaluation import Score, ScoreDifference
 from oofkit.features import Features
-from oofkit.features.steps import apply_function, get_function_name
+from oofkit.features.steps import apply_function, get_function_name, is_transformer
 from oofkit.formatting import Table, format_number
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate
@@ -88,7 +88,8 @@ def ablate_features(
         The columns or steps to remove; all of them by default.
     steps : bool, default=False
         Remove feature steps and encoders. Otherwise remove the columns that the leading feature
-        functions return, so a column's derived columns remain.
+        functions return, so a column's derived columns remain. If later steps fail without a
+        function, it runs, and only the columns that it adds are kept, as constants.
 
     Returns
     -------
@@ -99,6 +100,7 @@ def ablate_features(
     if not features.steps:
         features = Features(trainer.features, features)
     variants = _list_step_variants(features) if steps else _list_column_variants(trainer, features)
+    masked_variants = _list_masked_variants(features, list(variants)) if steps else {}
     for name in names or ():
         if name not in variants:
             raise make_unknown_name_error("step" if steps else "column", name, variants)
@@ -107,6 +109,12 @@ def ablate_features(
     names = list(dict.fromkeys(names or variants))
     baseline, *results = _train_variants(trainer, candidate, [features, *map(variants.get, names)])
     score = raise_if_all_failed([replace(baseline, candidate=candidate)])[0].cv_score
+    results = [
+        _train_variants(trainer, candidate, [masked_variants[name]])[0]
+        if result.failure and name in masked_variants
+        else result
+        for name, result in zip(names, results, strict=True)
+    ]
     effects = [
         AblationEffect(name, result.record.cv_score, result.record.cv_score.compare(score))
         if result.record
@@ -125,6 +133,30 @@ def _list_step_variants(features: Features) -> dict[str, Features]:
         )
         for index, name in enumerate(names)
     }
+
+
+def _list_masked_variants(features: Features, names: list[str]) -> dict[str, Features]:
+    """Return for each function the features in which it adds no information."""
+    steps = features.steps
+    return {
+        name: Features(
+            steps[:index],
+            partial(_mask_function, function=step),
+            steps[index + 1 :],
+            features.encoders,
+            features.explicit_options,
+            original=features.original,
+        )
+        for index, (name, step) in enumerate(zip(names, steps, strict=False))
+        if not is_transformer(step)
+    }
+
+
+def _mask_function(table: pd.DataFrame, function: Any) -> pd.DataFrame:
+    """Return `table`, and as constants the columns that `function` adds for later steps."""
+    output = pd.DataFrame(apply_function(function, table))
+    added_names = output.columns.difference(table.columns, sort=False)
+    return pd.concat([table, reduce(_make_constant, added_names, output[added_names])], axis=1)
 
 
 def _list_column_variants(trainer: Trainer, features: Features) -> dict[str, Features]:

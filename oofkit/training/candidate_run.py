@@ -33,6 +33,7 @@ from oofkit.training.reproduction import (
 from oofkit.training.tasks import FoldResult, Tracked
 
 REFERENCE_REASON = "a reference, for comparison"
+MAX_VERSIONS_WITH_MODELS = 2  # The present one, and the one that undoing the last edit restores.
 # Every listing of the leaderboard reads the manifests, which must stay small.
 MAX_STORED_IMPORTANCES = 25
 MAX_STORED_FEATURE_NAMES = 1000
@@ -221,7 +222,11 @@ class CandidateRun:
             recipe_key=self._store.recipe_key if self._inherits_features else "",
             seconds=self.elapsed_seconds,
         )
-        return self._store.save(record, predictions)
+        record = self._store.save(record, predictions)
+        for version in self._store.list_versions(record.name)[MAX_VERSIONS_WITH_MODELS:]:
+            if version.candidate.get("definition"):  # Without one, it could not be refitted.
+                self._store.remove_artifacts(version.name, version.key)
+        return record
 
     def _assemble_predictions(self) -> tuple[Array, Array]:
         """Return each repeat's OOF predictions, and the mean test predictions."""

@@ -21,7 +21,7 @@ from oofkit.tasks import LearningTask, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
 
 SHARED_PIPELINE_LABEL = "shared"
-BYTES_PER_ELEMENT = 16
+BYTES_PER_ELEMENT = 16  # A short string with its offset, or a sparse value with its index.
 
 
 @dataclass(frozen=True)

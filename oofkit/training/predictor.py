@@ -162,8 +162,9 @@ class Predictor:
         ):
             if model.shared_pipeline not in features:
                 pipeline = self.load_object(model.shared_pipeline)
-                stored_table = rows.table[:0] if self.stored_table is None else self.stored_table
-                output = pipeline.transform(rows.table, stored_table, rows.stored_indices)
+                table: Any = rows.table
+                stored_table = table[:0] if self.stored_table is None else self.stored_table
+                output = pipeline.transform(table, stored_table, rows.stored_indices)
                 features[model.shared_pipeline] = (rows._replace(table=output), {})
             rows, cache = features[model.shared_pipeline]
             if model.needs_worker:

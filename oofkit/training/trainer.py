@@ -31,7 +31,7 @@ type FoldCallback = Callable[[str, FoldResult], object]
 type Request = tuple[Candidate, Sequence[CVSplit] | None]
 """A candidate and the only splits to fit it on, which creates no record. None is every split."""
 
-MAX_LISTED_CHANGES = 3
+MAX_LISTED_CHANGES = 3  # They share a line with the score.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from oofkit.formatting import Table, format_number, format_size
 from oofkit.search import explain_record_name
 from oofkit.store import PredictionRecord, PredictionStore, RecordKind, list_changed_components
 
+# Each list takes a few lines of a terminal.
 MAX_LISTED_FEATURES = 40
 MAX_LISTED_ITEMS = 12
 # Scores can be paired across a change of the feature columns, but not of these.

@@ -1,5 +1,6 @@
 """What every command guarantees: a fast start, short errors, and no side effects on its input."""
 
+import importlib.metadata
 import json
 import signal
 import subprocess
@@ -130,3 +131,7 @@ def test_interrupt_during_imports_exits_without_traceback(module):
 def test_format_command_each_platform_uses_its_quotes(monkeypatch, platform, argument, expected):
     monkeypatch.setattr(sys, "platform", platform)
     assert format_command("oofkit", argument) == expected
+
+
+def test_version_option_prints_the_installed_version(cli):
+    assert cli("--version").stdout == f"oofkit {importlib.metadata.version('oofkit')}\n"

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import sysconfig
 import threading
 import time
 from pathlib import Path
@@ -130,6 +131,17 @@ def test_dask_backend_lost_scheduler_gives_a_short_error(tmp_path, thread_cluste
     with pytest.raises(OofkitError, match="Lost the Dask scheduler"):
         workspace.train(BlockingEstimator())
     thread.join()
+
+
+def test_dask_backend_worker_with_another_python_is_refused(dask_cluster):
+    def report_other_version():
+        sysconfig.get_config_vars()
+        sysconfig._PY_VERSION_SHORT = "3.99"
+
+    with dask_cluster.get_client() as client:
+        client.run(report_other_version, workers=[dask_cluster.workers[0].worker_address])
+    with pytest.raises(OofkitError, match=r"runs Python 3\.99; expected"):
+        DaskBackend(dask_cluster.scheduler_address).get_capacity()
 
 
 def test_dask_backend_missing_extra_names_the_install_command(cli, monkeypatch):

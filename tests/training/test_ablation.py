@@ -30,9 +30,12 @@ def test_ablate_columns_ranks_the_signal_first_and_stores_nothing(workspace):
     assert not list((workspace.path / ".oofkit").rglob("arrays.joblib"))
 
 
-def test_ablate_steps_reports_a_step_that_others_need(workspace):
+def test_ablate_steps_scores_a_step_that_others_need(workspace):
     ablation = workspace.ablate("logistic", steps=True)
     with pytest.raises(OofkitError, match="Did you mean 'add_sum'"):
         workspace.ablate("logistic", ["add_sun"], steps=True)
-    assert {effect.name for effect in ablation if effect.score} == {"add_noise", "rename"}
-    assert "total" in ablation[-1].failure
+    scores = {effect.name: effect.score.value for effect in ablation}
+    assert scores.keys() == {"add_sum", "add_noise", "rename"}
+    # Without `add_sum` the model has the columns `a` and `b`, which `total` combines.
+    assert scores["add_sum"] == pytest.approx(ablation.baseline.value, rel=0.05)
+    assert scores["add_sum"] != ablation.baseline.value

@@ -216,3 +216,13 @@ def test_column_of_new_rows_without_a_valid_cell_is_refused(tables, workspace):
     workspace.train("ridge")
     with pytest.raises(OofkitError, match="No value of a remains"):
         workspace.predict(tables[1][:2].assign(a=["72 kg", "80 kg"]))
+
+
+def test_superseded_versions_keep_predictions_and_only_the_latest_models(tables, workspace):
+    for neighbor_count in (3, 4, 5, 6):
+        workspace.train("knn", params={"n_neighbors": neighbor_count})
+    assert len(list(workspace.path.glob("predictions/knn/*/artifacts"))) == 2
+    assert workspace.train("knn", params={"n_neighbors": 3}).cached
+    np.testing.assert_allclose(
+        workspace.predict(tables[1]).y, workspace.predictions("knn").test[:, 0]
+    )

@@ -1,6 +1,7 @@
 """The source of the generated notebook.
 
-It runs offline on Kaggle's own Python, so it uses only the standard library of Python 3.12.
+It runs offline on Kaggle's own Python, so it uses only the standard library of Python 3.12, which
+older notebook images have.
 """
 
 import os
