@@ -13,12 +13,22 @@ from fake_kaggle import KEY, USER
 from helpers import make_tables, write_tables
 from nbclient import NotebookClient
 
+from oofkit import Workspace
 from oofkit.competition import Settings
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # These install, test or benchmark oofkit itself, or start the cluster that a fixture provides.
 SKIPPED_COMMANDS = ("pip ", "make ", "python", "dask ", "brew ")
+FIXED_PLAN_PATTERN = re.compile(r"oofkit run titanic .*--plan (blend-climb|notebook-stack)")
+"""The commands that test_fixed_plans.py runs."""
+
+
+@pytest.fixture(scope="session")
+def trained_titanic_path(tmp_path_factory):
+    workspace = Workspace.create("titanic", tmp_path_factory.mktemp("docs") / "titanic")
+    workspace.run()
+    return workspace.path
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,6 +45,8 @@ def test_page_examples_run(page, cli, fake_kaggle, monkeypatch, request):
     fake_kaggle.archives = {"titanic": b"", "my-competition": Path(archive).read_bytes()}
     monkeypatch.setenv("KAGGLE_USERNAME", USER)
     monkeypatch.setenv("KAGGLE_KEY", KEY)
+    if re.search(r"^oofkit run titanic( --submit)? *(#|$)", page.read_text(), re.MULTILINE):
+        shutil.copytree(request.getfixturevalue("trained_titanic_path"), "titanic")
     namespace = {"__name__": "__main__"}
     blocks = re.findall(r"^```(\w+)\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
     for language, block in blocks:
@@ -45,8 +57,9 @@ def test_page_examples_run(page, cli, fake_kaggle, monkeypatch, request):
         elif language == "python":
             exec(compile(block, f"<{page.name}>", "exec"), namespace)
         for line in block.splitlines() if language == "sh" else ():
-            if line.startswith(SKIPPED_COMMANDS):
+            if line.startswith(SKIPPED_COMMANDS) or FIXED_PLAN_PATTERN.match(line):
                 continue
+            line = line.replace("--time 10s", "--time 2s")
             if "--cluster" in line:
                 line = line.replace("tcp://HOST:8786", request.getfixturevalue("scheduler_address"))
             program, *arguments = shlex.split(line, comments=True)
