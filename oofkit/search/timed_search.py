@@ -6,7 +6,7 @@ import math
 import statistics
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
@@ -36,6 +36,8 @@ logger = logging.getLogger("oofkit")
 EXIT_SECONDS = 0.6  # Printing the leaderboard, and starting and stopping the interpreter.
 MAX_INITIAL_FAILURES = 3  # Three failures before any record have one cause, such as the recipe.
 IDLE_WAVE_FRACTION = 0.25  # Folds of unequal length leave cores idle at the end.
+MAX_IDLE_FRACTION = 0.25  # With more time left and nothing to run, a doubtful fit costs nothing.
+IDLE_OPTIMISM = 3  # A passing load on the machine can inflate a measured time this much.
 MAX_UNUSED_FRACTION = 0.1  # A search that leaves more of its time says why.
 
 
@@ -180,11 +182,10 @@ class TimedSearch:
                     break
         if not self._has_record:
             raise_if_all_failed(failures)
-        unused_seconds = self._get_deadline() - self._scheduler.clock()
-        if unused_seconds > MAX_UNUSED_FRACTION * self._budget_seconds:
+        if self._unused_fraction > MAX_UNUSED_FRACTION:
             logger.info(
                 "The search ends %.0f s early: no untried candidate would finish in that time.",
-                unused_seconds,
+                self._unused_fraction * self._budget_seconds,
             )
 
     def _get_deadline(self) -> float:
@@ -201,14 +202,26 @@ class TimedSearch:
     def _uses_gpu(self, spec: CandidateSpec) -> bool:
         return self._trainer.uses_gpu(MODELS[spec.model], is_time_limited=True)
 
+    def _ask_policy(self, optimism: float = 1) -> CandidateSpec | None:
+        """Ask for a candidate, as if `optimism` times the free time remained."""
+        free_times = [self._forecast_free_time(uses_gpu=flag) for flag in (False, True)]
+        free_times = [replace(time, seconds=optimism * time.seconds) for time in free_times]
+        return self._policy.ask(
+            lambda spec: free_times[self._uses_gpu(spec)],
+            self._ensemble.weights,
+            has_spare_cores=self._scheduler.slot_count > self._profile.fold_count,
+        )
+
+    @property
+    def _unused_fraction(self) -> float:
+        return (self._get_deadline() - self._scheduler.clock()) / self._budget_seconds
+
     def _propose_candidates(self) -> Iterator[Candidate | None]:
         while True:
-            free_times = [self._forecast_free_time(uses_gpu=flag) for flag in (False, True)]
-            if spec := self._policy.ask(
-                lambda spec, times=free_times: times[self._uses_gpu(spec)],  # type: ignore[misc]
-                self._ensemble.weights,
-                has_spare_cores=self._scheduler.slot_count > self._profile.fold_count,
-            ):
+            spec = self._ask_policy()
+            if not (spec or self._running_specs) and self._unused_fraction > MAX_IDLE_FRACTION:
+                spec = self._ask_policy(IDLE_OPTIMISM)
+            if spec:
                 self._running_specs[spec.name] = spec
                 self._save_state()
                 yield spec.create_candidate()
