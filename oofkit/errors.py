@@ -9,7 +9,7 @@ from pathlib import Path
 
 from oofkit.user_code import is_user_file
 
-MAX_LISTED_CHOICES = 25  # Enough for every built-in model.
+MAX_LISTED_CHOICES = 50  # Enough for every built-in model and metric.
 MAX_MESSAGE_LENGTH = 400  # About five lines of a terminal.
 
 

@@ -162,6 +162,9 @@ def train_models(
     refit: Annotated[
         bool, typer.Option("--refit", help="Predict test with a refit on all rows.")
     ] = False,
+    target_transform: Annotated[
+        str | None, typer.Option(help="For a survival target: two-part, cox or aft.")
+    ] = None,
     pseudo_labels: Annotated[
         bool, typer.Option("--pseudo-labels", help="Also train each fold on its test predictions.")
     ] = False,
@@ -176,6 +179,7 @@ def train_models(
         "seeds": seeds,
         "start_from": start_from,
         "refit": refit or None,
+        "target_transform": target_transform,
         "pseudo_labels": pseudo_labels or None,
     }
     options = {key: value for key, value in options.items() if value is not None}

@@ -1,5 +1,6 @@
 from . import readers as readers
 from .competition import Competition as Competition
+from .competition import digest_values as digest_values
 from .files import CompetitionFiles as CompetitionFiles
 from .files import find_competition_files as find_competition_files
 from .files import get_file_column as get_file_column

@@ -86,6 +86,8 @@ class Competition:
         The rows that were excluded because they have no target.
     original_y : ndarray of shape (original rows, targets)
         The targets of the original rows.
+    label_columns : dict of str to ndarray of shape (train rows + original rows,)
+        The columns from which a task derives its labels, such as a time and an event.
     rows_key : str
         A digest of the ids and the targets.
     row_parser : RowParser
@@ -102,6 +104,7 @@ class Competition:
     evaluator: Evaluator
     submission_schema: SubmissionSchema
     original_y: Array
+    label_columns: dict[str, Array]
     rows_key: str
     row_parser: RowParser
     notes: list[str]
@@ -118,7 +121,7 @@ class Competition:
 
     @property
     def y(self) -> Array:
-        """The targets of `train`, as values or class indices: `(rows,)`, or `(rows, targets)`."""
+        """The values, class indices or risk scores of `train`: `(rows,)`, or `(rows, targets)`."""
         y = self.evaluator.y
         return y[:, 0] if y.shape[1] == 1 else y
 
@@ -159,6 +162,7 @@ class Competition:
         data: list[object] = [columns, self.settings.id, extras]
         if self.settings.categorical or self.settings.text:
             data += [self.settings.categorical, self.settings.text]
+        data += map(digest_values, self.label_columns.values())
         folds: list[object] = list(map(digest_values, (plan.fold_ids, plan.groups, plan.times)))
         if plan.gap or plan.is_backtest:
             folds += [plan.gap, self.evaluator.targets[0].fold_key]

@@ -41,7 +41,9 @@ from oofkit.competition.tables import build_table
 from oofkit.competition.targets import (
     TargetContext,
     Targets,
+    find_event_column,
     find_targets,
+    list_event_candidates,
     list_target_candidates,
     normalize_unicode,
     read_targets,
@@ -147,10 +149,12 @@ class CompetitionLoader:
             )
         settings = settings.model_copy(update={"folds": validation.folds})
         weights = read_weights(table.iloc[: len(y)], targets.tasks, y, settings)
+        label_columns = {name: values[is_labeled] for name, values in targets.columns.items()}
         if inputs.metric.scaling:
             weights, columns = _scale_errors(inputs.metric, validation, assigner.train, y, weights)
         else:
-            columns = _read_metric_columns(inputs.metric, inputs.sources[0], is_labeled, settings)
+            names = [name for name in inputs.metric.columns if name not in label_columns]
+            columns = label_columns | _read_columns(names, inputs.sources[0], is_labeled, settings)
         evaluator = Evaluator(
             inputs.metric, validation.targets, y, validation.cv_plan, weights, columns
         )
@@ -170,6 +174,12 @@ class CompetitionLoader:
             evaluator=evaluator,
             submission_schema=inputs.schema,
             original_y=original_y[original_mask],
+            label_columns={
+                name: np.r_[
+                    values, targets.original_columns[name][is_original_labeled][original_mask]
+                ]
+                for name, values in label_columns.items()
+            },
             rows_key=rows_key,
             row_parser=row_parser,
             notes=[*validation.notes, *inputs.notes, *table_notes, *leak_notes, *original_notes],
@@ -215,17 +225,24 @@ class CompetitionLoader:
             record_settings(id=next(iter(id_names), None))
 
         candidates = list_target_candidates(rows, declared)
-        train = read_source_table(rows.files.train, rows.files.train.columns, candidates + id_names)
+        metric = metric or (find_metric(declared.metric) if declared.metric else None)
+        event_names = list_event_candidates(rows, declared, metric)
+        train = read_source_table(
+            rows.files.train, rows.files.train.columns, candidates + event_names + id_names
+        )
+        event, event_notes = find_event_column(train, event_names, declared)
+        declared = declared.model_copy(update={"event": event})
         names = find_targets(
             rows, train.table.select(candidates), declared, previous.get("target", [])
         )
+        label_names = [*names, *filter(None, [event])]
         record_settings(target=names)
-        metric = select_metric_variant(metric or _find_declared_metric(declared), train, names[0])
-        columns, notes = _select_columns(rows.files, names, found.get("id"), declared)
+        metric = select_metric_variant(metric or _refuse_missing_metric(), train, names[0])
+        columns, notes = _select_columns(rows.files, label_names, found.get("id"), declared)
         test = SourceTable(
             rows.files.test, rows.test, resolve_column_names(columns + id_names, rows.files.test)
         )
-        original = _read_original(self._paths, declared, columns, names, id_names)
+        original = _read_original(self._paths, declared, columns, label_names, id_names)
 
         examples = list_predicted_columns(rows, train.table.select(names))
         # A workspace that was scored with one class order keeps it. Format 1 did not record it
@@ -247,7 +264,7 @@ class CompetitionLoader:
             train_ids=train_ids,
             test_ids=test_ids,
             schema=schema,
-            notes=notes + targets.notes,
+            notes=notes + event_notes + targets.notes,
         )
 
 
@@ -255,13 +272,11 @@ def _refuse_scoring(*_: object) -> NoReturn:
     raise OofkitError("The metric is defined in recipe.py, which this command does not run.")
 
 
-def _find_declared_metric(settings: Settings) -> Metric:
-    if settings.metric is None:
-        raise OofkitError(
-            "The metric is never guessed. Find it on the competition's Evaluation page, and "
-            f"give it with --metric: {format_list(list_metric_names(), MAX_LISTED_METRICS)}."
-        )
-    return find_metric(settings.metric)
+def _refuse_missing_metric() -> NoReturn:
+    raise OofkitError(
+        "The metric is never guessed. Find it on the competition's Evaluation page, and "
+        f"give it with --metric: {format_list(list_metric_names(), MAX_LISTED_METRICS)}."
+    )
 
 
 def _select_columns(
@@ -314,7 +329,7 @@ def _resolve_column_settings(settings: Settings, columns: Collection[str]) -> Se
     """Return `settings` with the table's spellings of the column names."""
 
     def resolve_name(setting: str, name: str) -> str:
-        if resolve_column_name(name, settings.target):
+        if resolve_column_name(name, [*settings.target, *filter(None, [settings.event])]):
             raise OofkitError(
                 f"In {SETTINGS_FILENAME}, {setting} names {name!r}, which is the target and "
                 "never a feature. Delete it there."
@@ -362,12 +377,12 @@ def _select_features(
     )
 
 
-def _read_metric_columns(
-    metric: Metric, train: SourceTable, is_labeled: Array, settings: Settings
+def _read_columns(
+    column_names: list[str], train: SourceTable, is_labeled: Array, settings: Settings
 ) -> dict[str, Array]:
-    if not metric.columns:
+    if not column_names:
         return {}
-    names = {name: get_file_column(train.file, name) for name in metric.columns}
+    names = {name: get_file_column(train.file, name) for name in column_names}
     typed = build_typed_frame([replace(train, column_names=names)], [*names], settings.date_order)
     return {name: typed.frame[name].to_numpy()[is_labeled] for name in names}
 

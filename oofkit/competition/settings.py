@@ -187,6 +187,9 @@ class Settings(_StrictModel):
     id_from: Names = Field([], description="Columns that make up the sample's id")
     id_separator: str = Field("_", description="The string that joins them")
     target: Names = Field([], description="The column or columns to predict")
+    event: str | None = Field(
+        None, description="For a time to an event: 1 where it was observed, 0 where censored"
+    )
     task: Literal[*TASKS] | None = Field(  # type: ignore[valid-type]
         None, description="Follows from the metric and the target"
     )

@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import takewhile
 from typing import Any
 
@@ -30,6 +30,7 @@ from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.metrics import Metric, find_metric
 from oofkit.paths import SETTINGS_FILENAME
 from oofkit.tasks import BINARY_CLASS_COUNT, TASKS, LearningTask, arrange_outputs
+from oofkit.tasks.survival import RiskScoreError
 
 MAX_CLASS_COUNT = 1000  # Each class is a column of every prediction set, and a tree per round.
 MAX_VARIANT_FRACTION = 0.05  # A rarer spelling of a number is a typing error, and not a class.
@@ -54,6 +55,11 @@ _NEGATIVE_LABELS = frozenset(
 )
 # These are also initials, as in M and F, so they count only as a pair.
 _INITIALS = frozenset({"t", "f", "y", "n"})
+_EVENT_MEANING = "1 where the event was observed, and 0 where the row is censored"
+_EVENT_VALUES = dict.fromkeys(("1.0", "true", "yes", "event"), 1.0) | dict.fromkeys(
+    ("0.0", "false", "no", "censored", "censoring"), 0.0
+)
+_CENSORING_PATTERN = re.compile(r"(?<![a-z])cens|censor|cnsr|alive|surviv", re.IGNORECASE)
 _CLASS_LIKE_MARKERS = frozenset({"none", "missing", "-"})
 
 
@@ -150,12 +156,13 @@ def _match_requested_columns(rows: RequestedRows) -> list[str]:
 
 
 def _exclude_declared_columns(names: list[str], settings: Settings) -> list[str]:
-    """Omit the columns of folds and weights, unless no other remains."""
+    """Omit the columns of folds, weights and events, unless no other remains."""
     return [
         name
         for name in names
         if not _FOLD_NAME_PATTERN.fullmatch(normalize_name(name))
         and not resolve_column_name(name, settings.train_columns)
+        and name != settings.event
     ] or names
 
 
@@ -179,6 +186,63 @@ def _narrow_candidates(
         for name in names
         if sample_names == set(map(normalize_name, candidates[name].unique().drop_null().tolist()))
     ] or names
+
+
+# Which column says whether a time ended in an event.
+
+
+def list_event_candidates(
+    rows: RequestedRows, settings: Settings, metric: Metric | None
+) -> list[str]:
+    """Return the columns that could be `event`: none unless `metric` scores censored times."""
+    train = rows.files.train
+    needs_event = metric is not None and isinstance(metric.objective, RiskScoreError)
+    if settings.event and metric and not needs_event:
+        raise OofkitError(
+            f"{SETTINGS_FILENAME} sets event = {settings.event!r}, which {metric.name} ignores. "
+            'Set metric = "concordance", or delete that line.'
+        )
+    if settings.event:
+        return [get_file_column(train, settings.event)]
+    names = _exclude_declared_columns(_list_absent_columns(rows), settings) if needs_event else []
+    excluded_names = [*settings.target, *train.nested_columns]
+    return [name for name in names if not resolve_column_name(name, excluded_names)]
+
+
+def find_event_column(
+    train: SourceTable, candidates: list[str], settings: Settings
+) -> tuple[str | None, list[str]]:
+    """Return the declared or the only binary one of `candidates`, and notes for the summary."""
+    if settings.event or not candidates:
+        return next(iter(candidates), None), []
+    invalid_cells = {name: _encode_events(train.get_column(name))[1] for name in candidates}
+    names = [name for name in candidates if not invalid_cells[name]]
+    if not names:
+        contents = [f"{name} holds {format_list(invalid_cells[name], 3)}" for name in candidates]
+        raise OofkitError(
+            f"No column that is only in {train.file.name} is binary: {'; '.join(contents[:4])}. "
+            f"The event column must hold {_EVENT_MEANING}. Add or recode one."
+        )
+    if len(names) > 1:
+        raise OofkitError(
+            f'The event column could be {" or ".join(names[:6])}. Set event = "COLUMN" in '
+            f"{SETTINGS_FILENAME}."
+        )
+    if _CENSORING_PATTERN.search(names[0]):
+        raise OofkitError(
+            f"In {names[0]}, 1 could mean an event, or by its name a censored row. If it means an "
+            f'event, set event = "{names[0]}" in {SETTINGS_FILENAME}; otherwise invert the column.'
+        )
+    return names[0], [f"Event: {names[0]}, where 0 is censored. `event` overrides this."]
+
+
+def _encode_events(cells: pa.ChunkedArray) -> tuple[Array, list[str]]:
+    """Return each cell as 1, 0 or NaN, and the distinct cells that are neither nor missing."""
+    distinct = pc.unique(cells := cells.cast(pa.string()))
+    labels = parsers.mask_missing_markers(parsers.normalize_strings(distinct)).to_pylist()
+    values = [_EVENT_VALUES.get(normalize_label(label or ""), np.nan) for label in labels]
+    invalid = [label for label, v in zip(labels, values, strict=True) if label and np.isnan(v)]
+    return np.array(values)[pc.index_in(cells, distinct).to_numpy()], invalid
 
 
 # Which of two classes is positive.
@@ -491,6 +555,8 @@ class Targets:
     ----------
     y, original_y : ndarray of shape (rows, tasks)
         The labels of train and of the original table, with NaN where one is missing.
+    columns, original_columns : dict of str to ndarray of shape (rows,)
+        The arrays from which the tasks derive those labels.
     settings : dict
         The values of the settings that describe the tasks.
     """
@@ -498,6 +564,8 @@ class Targets:
     tasks: tuple[LearningTask, ...]
     y: Array
     original_y: Array
+    columns: dict[str, Array]
+    original_columns: dict[str, Array]
     settings: dict[str, Any]
     notes: list[str]
 
@@ -563,6 +631,7 @@ class LabelColumn:
         self.strings = source.get_column(name).cast(pa.string())
         self.location = f"{name} in {source.file.name}"
         self.notes: list[str] = []
+        self._source = source
         self._decimal = source.file.decimal
         self._declared_classes = declared_classes
         self._context = context
@@ -595,6 +664,42 @@ class LabelColumn:
                 "Use rmse."
             )
         return values
+
+    def parse_durations(self) -> Array:
+        """Return `parse_values`, or raise if one is negative."""
+        if len(self._context.names) > 1 or self.name == self._context.settings.event:
+            raise OofkitError(
+                f"{self._metric.name} needs one target, the time, and another column as the event; "
+                f'got the target {format_list(self._context.names)}. Set target = "TIME" and '
+                f'event = "COLUMN" in {SETTINGS_FILENAME}.'
+            )
+        if ((values := self.parse_values()) < 0).any():
+            raise OofkitError(
+                f"{self.location} must hold times of 0 or more; got {np.nanmin(values):g}. Mark a "
+                "censored row by a 0 in the event column."
+            )
+        return values
+
+    def parse_events(self) -> Array:
+        """Return 1 where a row's duration ended in an event, 0 where it is censored, or NaN."""
+        filename = self._source.file.name
+        if (name := self._context.settings.event) is None:
+            raise OofkitError(
+                f"{self._metric.name} needs a column of {filename} that holds {_EVENT_MEANING}. "
+                f'Set event = "COLUMN" in {SETTINGS_FILENAME}.'
+            )
+        events, invalid = _encode_events(self._source.get_column(name))
+        if invalid:
+            raise OofkitError(
+                f"The event column {name} in {filename} is not binary: it holds "
+                f"{format_list(invalid, 4)}. Recode it to {_EVENT_MEANING}."
+            )
+        if not (events == 1).any():
+            raise OofkitError(
+                f"The event column {name} in {filename} is never 1, so every row is censored and "
+                "there is nothing to learn."
+            )
+        return events
 
     def validate_order(self) -> None:
         """Raise unless the order of the classes is numeric or declared."""
@@ -695,6 +800,8 @@ def read_targets(
     labels = []
     original_labels = []
     columns = []
+    arrays: dict[str, Array] = {}
+    original_arrays: dict[str, Array] = defaultdict(partial(np.empty, 0))
     for name in context.names:
         column = LabelColumn(train, name, context.settings.classes, context)
         columns.append(column)
@@ -702,15 +809,19 @@ def read_targets(
         for task in task_class.from_column(column):
             tasks.append(task)
             labels.append(task.parse_labels(column))
+            arrays |= task.parse_columns(column)
             if np.isnan(labels[-1]).all():
                 raise OofkitError(f"{column.location} is empty, so there is nothing to learn.")
             if original:
                 columns.append(LabelColumn(original, name, list(task.classes), context))
                 original_labels.append(task.parse_labels(columns[-1]))
+                original_arrays |= task.parse_columns(columns[-1])
     return Targets(
         arrange_outputs(tasks),
         np.column_stack(labels),
         np.column_stack(original_labels) if original else np.empty((0, len(tasks))),
+        arrays,
+        original_arrays,
         _describe_tasks(tasks, context),
         [note for column in columns for note in column.notes],
     )

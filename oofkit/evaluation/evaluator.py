@@ -103,7 +103,7 @@ class Evaluator:
     sample_weight : ndarray of shape (rows,), optional
         Row weights.
     columns : dict of str to ndarray of shape (rows,)
-        The values of `metric.columns`.
+        The values of `metric.columns`, and the tasks' own columns.
     """
 
     metric: Metric
@@ -274,7 +274,7 @@ class Evaluator:
         y_true = task.cast_labels(np.ascontiguousarray(self.y[rows, target_index]))
         sample_weight = None if self.sample_weight is None else self.sample_weight[rows]
         columns = {name: values[rows] for name, values in self.columns.items()}
-        y_true = self.metric.to_training_scale(y_true)
+        y_true = self.metric.to_training_scale(task.objective.derive_labels(y_true, columns))
         return ScoringTarget(
             y_true, sample_weight, task.objective, columns=columns, metric=self.metric
         )

@@ -1,7 +1,14 @@
 """Metrics, with their training scales, decision rules and derivatives."""
 
 # Importing these modules registers their metrics.
-from oofkit.metrics import auc, classification, probability, regression, scaled_errors  # noqa: F401
+from oofkit.metrics import (  # noqa: F401
+    auc,
+    classification,
+    concordance,
+    probability,
+    regression,
+    scaled_errors,
+)
 from oofkit.metrics.base import (
     METRICS,
     DecisionRule,

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any, Self, override
 
 import numpy as np
 
@@ -72,7 +73,7 @@ class Metric:
     regression_variant : str
         The name of the metric that replaces this binary one for a continuous target.
     columns : tuple of str
-        Training columns that `function` receives as a fourth argument, by name.
+        Columns of train, or of the task, that `function` receives as a fourth argument, by name.
     scaling : ErrorScaling, optional
         Errors are relative to each series' past changes. The task then computes `columns`.
     """
@@ -124,6 +125,12 @@ class ScoringTarget(Labels):
     def y_true(self) -> Array:
         """The labels, under the name that score functions use."""
         return self.y
+
+    @override
+    def take(self, indices: Array | slice) -> Self:
+        subset = super().take(indices)
+        y = self.objective.derive_labels(subset.y, subset.columns)
+        return subset if y is subset.y else replace(subset, y=y)
 
     def compute_training_weights(self) -> Array:
         """Return row weights with mean 1, under which the training loss matches the metric."""
@@ -188,7 +195,8 @@ def apply_weights(gradient: Array, hessian: Array, weights: Array | None) -> tup
 @dataclass(frozen=True)
 class _MetricFamily:
     pattern: re.Pattern[str]
-    create_metric: Callable[[float], Metric]
+    create_metric: Callable[[Any], Metric]
+    parameter_type: type
     example_name: str
 
 
@@ -204,13 +212,15 @@ def register_metric(metric: Metric) -> Metric:
     return metric
 
 
-def register_metric_family(
-    prefix_pattern: str, create_metric: Callable[[float], Metric], example: float
+def register_metric_family[T: (float, str)](
+    prefix_pattern: str, create_metric: Callable[[T], Metric], example: T
 ) -> None:
     """Resolve names such as `PREFIX@3` with `create_metric(3)`, and register one `example`."""
-    pattern = re.compile(rf"(?:{prefix_pattern})[ _@]*(\d*\.?\d+)(?:[ _-]?score)?", re.IGNORECASE)
+    parameter_type = str if isinstance(example, str) else float
+    suffix = "@(.+)" if parameter_type is str else r"[ _@]*(\d*\.?\d+)(?:[ _-]?score)?"
+    pattern = re.compile(f"(?:{prefix_pattern}){suffix}", re.IGNORECASE)
     example_name = register_metric(create_metric(example)).name
-    _FAMILIES.append(_MetricFamily(pattern, create_metric, example_name))
+    _FAMILIES.append(_MetricFamily(pattern, create_metric, parameter_type, example_name))
 
 
 def find_metric(name: str | Metric) -> Metric:
@@ -228,7 +238,7 @@ def find_metric(name: str | Metric) -> Metric:
             return metric
     for family in _FAMILIES:
         if match := family.pattern.fullmatch(name.strip()):
-            metric = family.create_metric(float(match[1]))
+            metric = family.create_metric(family.parameter_type(match[1]))
             return METRICS.setdefault(metric.name, metric)
     raise make_unknown_name_error("metric", name, list_metric_names())
 

@@ -20,7 +20,7 @@ from oofkit.models.base import Model
 from oofkit.models.fold_pipeline import FoldPipeline
 from oofkit.models.numerics import OutputCalibrator
 from oofkit.models.zoo.pytabkit import PytabkitModel, RealMLP, TabM
-from oofkit.tasks.learning_tasks import TASKS, LearningTask
+from oofkit.tasks import TASKS, LearningTask
 from oofkit.tasks.objectives import Objective, SquaredError, create_class_objective
 
 # A pickle names its first function within this many bytes.

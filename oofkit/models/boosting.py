@@ -166,7 +166,7 @@ class Booster(Model):
     def predict(self, X: FeatureMatrix, base_margin: Array | float | None = None) -> Array:
         X = self._encode_categories(X)
         offset = 0.0 if base_margin is None else base_margin
-        if self.objective.link != "plain":
+        if self.objective.predicts_margin:
             return self.objective.from_margin(self.predict_values(X, is_raw=True) + offset)
         values = self.predict_values(X, is_raw=False)
         if self._has_base_margin and not np.allclose(values, self.predict_values(X, is_raw=True)):

@@ -46,6 +46,8 @@ class Candidate:
         between 0 and 1 is the refit's weight in an average of the two.
     log_target : bool, default=False
         Fit the target on a log scale, whatever the metric.
+    target_transform : {"two-part", "cox", "aft"}, optional
+        For a survival target, what the model is fitted on. By default a risk score.
     pseudo_labels : bool, default=False
         Fit each fold again, with the test rows added under the labels that its first fit predicts.
     seconds : float, optional
@@ -76,6 +78,7 @@ class Candidate:
     start_from: str | None = None
     refit: bool | float = False
     log_target: bool = False
+    target_transform: str | None = None
     pseudo_labels: bool = False
     seconds: float | None = None
     reference: bool = False
@@ -162,6 +165,11 @@ class Candidate:
             )
         if self.start_from:
             find_model(self.start_from)
+        if self.target_transform and self.pseudo_labels:
+            raise OofkitError(
+                "pseudo_labels cannot be combined with target_transform, because a prediction is "
+                f"not a label of {self.target_transform}. Omit one."
+            )
 
     def compute_fingerprint(self, root: Path) -> Fingerprint:
         """Fingerprint everything but the data that the predictions depend on."""
@@ -174,6 +182,8 @@ class Candidate:
             "options", (self.start_from, self.refit, self.log_target, self.seconds, self.reference)
         )
         fingerprint.add("pseudo-labels", self.pseudo_labels)
+        if self.target_transform:
+            fingerprint.add("target transform", self.target_transform)
         fingerprint.add("subsample", (self.max_rows, self.max_columns))
         fingerprint.add("fit parameters", json.dumps(self.fit_params, sort_keys=True, default=repr))
         for label, name in (("model class", self.model), ("base model class", self.start_from)):

@@ -205,6 +205,36 @@ class TargetModel:
         return output
 
 
+class TransformedTargetModel:
+    """One `TargetModel` for each part of the candidate's `target_transform`."""
+
+    def fit(
+        self,
+        candidate: Candidate,
+        X: ModelInput,
+        target: TrainingTarget,
+        context: FitContext,
+        label: str,
+    ) -> None:
+        """Fit the parts, as `TargetModel.fit` does."""
+        transform = context.task.find_target_transform(candidate.target_transform or "")
+        parts = transform.split_target(target)
+        context.remaining_fit_count += (len(parts) - 1) * candidate.seeds
+        self._models = [TargetModel() for _ in parts]
+        for index, (model, (rows, labels)) in enumerate(zip(self._models, parts, strict=True)):
+            model.fit(candidate, take_input_rows(X, rows), labels, context, f"{label}-part-{index}")
+        self._combine = transform.fit_combiner(
+            target, lambda rows: self._predict_parts(take_input_rows(X, rows))
+        )
+
+    def predict(self, X: ModelInput) -> Array:
+        """Return the combined predictions, on the scale of the task's own labels."""
+        return self._combine(self._predict_parts(X))
+
+    def _predict_parts(self, X: ModelInput) -> list[Array]:
+        return [model.predict(X) for model in self._models]
+
+
 def take_input_rows(X: ModelInput, rows: Array | slice) -> ModelInput:
     """Return the selected rows of a matrix or a DataFrame."""
     return X.take(rows) if isinstance(X, FeatureMatrix) else X.iloc[rows]
@@ -241,7 +271,10 @@ def _choose_log_unit(target: TrainingTarget) -> float:
 
 
 def add_pseudo_labels(
-    model: TargetModel, X: ModelInput, target: TrainingTarget, test_count: int
+    model: TargetModel | TransformedTargetModel,
+    X: ModelInput,
+    target: TrainingTarget,
+    test_count: int,
 ) -> tuple[ModelInput, TrainingTarget]:
     """Return the training rows and labels, extended by the test rows that `model` labels.
 
@@ -257,6 +290,7 @@ def add_pseudo_labels(
     extended_target = replace(
         target,
         y=np.r_[target.y, y],
+        columns={},
         sample_weight=None if weights is None else np.r_[weights, np.full(len(y), weights.mean())],
         inner_fold_ids=np.r_[target.inner_fold_ids, inner_fold_ids],
     )
@@ -352,7 +386,7 @@ class _OutputLayout(NamedTuple):
 class _ModelStage(NamedTuple):
     target_indices: list[int]
     fitted_encoders: list[bytes]
-    model: TargetModel
+    model: TargetModel | TransformedTargetModel
 
 
 class FoldPipeline:
@@ -416,7 +450,7 @@ class FoldPipeline:
                 take_input_rows(model_input, target.rows),
                 [encoding.columns for encoding in target_encodings],
             )
-            model = TargetModel()
+            model = TransformedTargetModel() if candidate.target_transform else TargetModel()
             X_train = take_input_rows(X, slice(len(labels.y)))
             X_predict = take_input_rows(X, slice(len(labels.y), None))
             model.fit(candidate, X_train, labels, context, f"target-{indices[0]}")

@@ -14,6 +14,7 @@ from oofkit.forecasting import list_forecast_candidates
 from oofkit.models import MODELS
 from oofkit.search.candidate_spec import CandidateSpec
 from oofkit.search.costs import TableProfile
+from oofkit.tasks.survival import EVENT_COLUMN
 
 logger = logging.getLogger("oofkit")
 
@@ -29,6 +30,7 @@ SECONDARY_RANK = 10
 """The position of candidates that add diversity, after the strongest of each family."""
 MAX_KERNEL_ROWS = 6000  # An exact kernel's time is cubic in the rows.
 MIN_ID_COLUMN_FRACTION = 0.7  # The signal must then lie in the ids and their pairs.
+MIN_CENSORED_FRACTION = 0.05  # With fewer censored rows, a two-part model is nearly the plain one.
 REFIT_WEIGHT = 0.5
 """A refit alone gains more on tables with little noise, and loses on the others."""
 
@@ -89,6 +91,25 @@ _LARGE_TABLE_SPECS = [
     CandidateSpec("realmlp-encoded", "realmlp", "encoded", 60),
     CandidateSpec("tabm-encoded", "tabm", "encoded", 200),
 ]
+_TWO_PART = {"target_transform": "two-part"}
+_COX = {"target_transform": "cox"}
+_AFT = {"target_transform": "aft"}
+_SHALLOW = {"max_depth": 4, "colsample_bytree": 0.4, "min_child_weight": 10}
+_TWO_PART_SPECS = [
+    CandidateSpec(
+        "lightgbm-two-part", "lightgbm", "plain", 0.9, _RANDOM | {"learning_rate": 0.06}, _TWO_PART
+    ),
+    CandidateSpec("mlp-two-part", "mlp", "plain", 1.6, {}, _TWO_PART),
+    CandidateSpec(
+        "catboost-two-part", "catboost", "plain", 1.4, _CATBOOST | {"rsm": 0.3}, _TWO_PART
+    ),
+    CandidateSpec("xgboost-two-part", "xgboost", "plain", 0.9, _SHALLOW, _TWO_PART),
+]
+_LIKELIHOOD_SPECS = [
+    CandidateSpec("catboost-aft", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _AFT),
+    CandidateSpec("xgboost-cox", "xgboost", "plain", 0.6, _SHALLOW, _COX),
+    CandidateSpec("xgboost-aft", "xgboost", "plain", 0.7, _SHALLOW, _AFT),
+]
 _RIDGE_SPEC = CandidateSpec("ridge-plain", "ridge", "plain", 0.03)
 _KERNEL_SPEC = CandidateSpec("kernel-plain", "kernel", "plain", 0.4)
 _DIVERSITY_SPECS = [
@@ -122,7 +143,11 @@ _ID_SPECS = [
 
 def list_candidate_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
     """Return the portfolio for `competition`. The first entry is the cheapest that suits it."""
-    portfolios = {"tabular": _list_tabular_specs, "forecast": _list_forecast_specs}
+    portfolios = {
+        "tabular": _list_tabular_specs,
+        "forecast": _list_forecast_specs,
+        "survival": _list_survival_specs,
+    }
     specs = portfolios[competition.evaluator.targets[0].portfolio](competition, profile)
     first_specs = {spec.name: spec for spec in reversed(specs)}
     specs = [first_specs[name] for name in dict.fromkeys(spec.name for spec in specs)]
@@ -180,6 +205,17 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
 
 def _interleave(*lists: list[CandidateSpec]) -> list[CandidateSpec]:
     return [spec for specs in zip_longest(*lists) for spec in specs if spec]
+
+
+def _list_survival_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+    """Alternate the tabular candidates, which fit a risk score, with those of other transforms."""
+    first, *specs = _list_tabular_specs(competition, profile)
+    censored_fraction = 1 - competition.label_columns[EVENT_COLUMN].mean()
+    transformed = _TWO_PART_SPECS if censored_fraction >= MIN_CENSORED_FRACTION else []
+    transformed = transformed + _LIKELIHOOD_SPECS
+    if profile.character_count:
+        transformed = list(map(_add_text_scores, transformed))
+    return [first, *_interleave(transformed, specs)]
 
 
 def _has_skewed_targets(competition: Competition) -> bool:

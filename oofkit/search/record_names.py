@@ -26,6 +26,9 @@ PART_DESCRIPTIONS = {
     "deep": "trees of depth 9",
     "wide": "a wider network, with strong weight decay",
     "log": "fitted on the logarithm of the target",
+    "two-part": "the probability of an event, times the risk score given an event",
+    "cox": "fitted on Cox's partial likelihood",
+    "aft": "fitted on an accelerated failure time likelihood",
     "regularized": "a strong penalty, for many columns",
     "unweighted": "n-grams without naive Bayes weights",
     "lags": "features: lags of the target",
@@ -46,7 +49,7 @@ def explain_record_name(record: PredictionRecord) -> dict[str, str]:
     if not record.candidate.get("time_limit_seconds") or suffix == record.name:
         return {}
     explanations = {record.method: "the model"}
-    for part in re.findall(r"\+\d+|[^-+]+", suffix):
+    for part in re.findall(r"\+\d+|two-part|[^-+]+", suffix):
         for pattern, description in PART_DESCRIPTIONS.items():
             if match := re.fullmatch(pattern, part):
                 explanations[part] = description.format(*match.groups())

@@ -2,7 +2,6 @@
 
 from oofkit.tasks.labels import Labels, TrainingTarget
 from oofkit.tasks.learning_tasks import (
-    TASKS,
     BinaryTask,
     ErrorScaling,
     LearningTask,
@@ -26,13 +25,22 @@ from oofkit.tasks.objectives import (
     ValueObjective,
     create_class_objective,
 )
+from oofkit.tasks.survival import AcceleratedFailureTime, Cox, SurvivalTask
+
+TASKS: dict[str, type[LearningTask]] = {
+    task.kind: task
+    for task in (SurvivalTask, RegressionTask, OrdinalTask, BinaryTask, MulticlassTask)
+}
+"""The kinds of task by name. The first that accepts a target column reads it."""
 
 __all__ = [
     "BINARY_CLASS_COUNT",
     "TASKS",
     "AbsoluteError",
+    "AcceleratedFailureTime",
     "BinaryTask",
     "ClassObjective",
+    "Cox",
     "ErrorScaling",
     "Labels",
     "LearningTask",
@@ -46,6 +54,7 @@ __all__ = [
     "Softmax",
     "SquaredError",
     "SubmissionFormat",
+    "SurvivalTask",
     "TargetColumn",
     "TrainingTarget",
     "ValueObjective",

@@ -27,7 +27,7 @@ class Labels:
     objective : Objective
         The loss to minimize.
     columns : dict of str to ndarray of shape (rows,)
-        Other training columns that the metric reads.
+        Other training columns that the metric or the objective reads.
     """
 
     y: Array

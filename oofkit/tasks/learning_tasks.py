@@ -1,12 +1,13 @@
 """The kinds of target. Shared code calls these methods, and never tests the kind."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, override
 
 import numpy as np
 
 from oofkit.arrays import Array, from_logits, subsample_rows, to_class_columns
+from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
     MAX_SIMPLIFIED_CLASSES,
@@ -14,6 +15,7 @@ from oofkit.tasks.objectives import (
     SquaredError,
     create_class_objective,
 )
+from oofkit.tasks.target_transforms import TargetTransform
 
 type PredictionType = Literal["value", "probability", "label", "level", "ranking"]
 """What a metric scores. A level is a value of an ordinal target."""
@@ -64,6 +66,12 @@ class TargetColumn(Protocol):
     def parse_values(self) -> Array:
         """Return the `(rows,)` numbers, with NaN where a label is missing."""
 
+    def parse_durations(self) -> Array:
+        """Return `parse_values`, or raise if one is negative."""
+
+    def parse_events(self) -> Array:
+        """Return 1 where a row's duration ended in an event, 0 where it is censored, or NaN."""
+
     def encode_classes(self, classes: Sequence[str]) -> Array:
         """Return each row's index in `classes`, a permutation of the column's, or NaN."""
 
@@ -92,6 +100,8 @@ class LearningTask:
         The value of the setting `task`.
     portfolio : str
         The list of candidates that a search starts from.
+    target_transforms : mapping
+        The values of a candidate's `target_transform`.
     """
 
     name: str
@@ -100,6 +110,7 @@ class LearningTask:
     start: int = 0
     kind: ClassVar[str]
     portfolio: ClassVar[str] = "tabular"
+    target_transforms: ClassVar[Mapping[str, TargetTransform]] = {}
     has_positive_class: ClassVar[bool] = False
     can_forecast: ClassVar[bool] = False
 
@@ -134,6 +145,10 @@ class LearningTask:
     def parse_labels(self, column: TargetColumn) -> Array:
         """Return the `(rows,)` labels of train or of the original table, with NaN if missing."""
         return column.encode_classes(self.classes)
+
+    def parse_columns(self, column: TargetColumn) -> dict[str, Array]:
+        """Return the `(rows,)` arrays from which the objective derives the labels, by name."""
+        return {}
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -199,6 +214,14 @@ class LearningTask:
     def adapt_model(self, model: Any, max_rows: int | None) -> Any:
         """Return the model that fits this task, by fitting `model` on at most `max_rows` rows."""
         return model
+
+    def find_target_transform(self, name: str) -> TargetTransform:
+        """Return the entry `name` of `target_transforms`, or raise."""
+        if not self.target_transforms:
+            raise OofkitError(f"A {self.kind} target has no target_transform; got {name!r}.")
+        if name not in self.target_transforms:
+            raise make_unknown_name_error("target_transform", name, self.target_transforms)
+        return self.target_transforms[name]
 
     def configure_transformer(self, transformer: Any) -> None:
         """Give a user's transformer what it needs to know about this task."""
@@ -283,7 +306,7 @@ class LearningTask:
 
 
 @dataclass(frozen=True)
-class _ValueTask(LearningTask):
+class ValueTask(LearningTask):
     """A target that models predict as a number."""
 
     @override
@@ -314,7 +337,7 @@ class _ValueTask(LearningTask):
 
 
 @dataclass(frozen=True)
-class RegressionTask(_ValueTask):
+class RegressionTask(ValueTask):
     """A number."""
 
     kind = "regression"
@@ -359,7 +382,7 @@ class RegressionTask(_ValueTask):
 
 
 @dataclass(frozen=True)
-class OrdinalTask(_ValueTask):
+class OrdinalTask(ValueTask):
     """Ordered classes. Models predict a class index as a number, and cut points decide."""
 
     kind = "ordinal"
@@ -559,9 +582,6 @@ class MulticlassTask(_ClassTask):
         is_correct = predictions.argmax(axis=1) == y
         name = "probability of the most probable class"
         return CalibrationPoints(predictions.max(axis=1).clip(0, 1), is_correct, name, "accuracy")
-
-
-TASKS = {task.kind: task for task in (RegressionTask, OrdinalTask, BinaryTask, MulticlassTask)}
 
 
 def arrange_outputs(tasks: Iterable[LearningTask]) -> tuple[LearningTask, ...]:

@@ -32,10 +32,13 @@ class Objective:
         The function from predictions to margins.
     is_quadratic : bool
         One Newton step reaches the minimum.
+    predicts_margin : bool
+        A booster's prediction is `from_margin` of its trees' sum, whatever the library's link.
     """
 
     link: ClassVar[Literal["plain", "logit"]] = "plain"
     is_quadratic: ClassVar[bool] = False
+    predicts_margin: ClassVar[bool] = False
 
     @property
     def class_count(self) -> int:
@@ -52,7 +55,11 @@ class Objective:
         for objective_class in type(self).__mro__:
             if objective_class in table:
                 return table[objective_class]
-        raise OofkitError(f"{owner} does not support the metric's objective, {self}.")
+        raise OofkitError(f"{owner} does not support the objective {self}.")
+
+    def derive_labels(self, y: Array, columns: Mapping[str, Array]) -> Array:
+        """Return the labels that these rows have by themselves, where labels are relative."""
+        return y
 
     def encode_outputs(self, y: Array) -> Array:
         """Return the `(rows, outputs)` predictions that equal the labels."""
@@ -234,6 +241,7 @@ class ClassObjective(Objective):
     """The log loss of class indices from 0."""
 
     link = "logit"
+    predicts_margin = True
 
     @override
     def to_margin(self, predictions: Array) -> Array:

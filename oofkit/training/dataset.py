@@ -38,6 +38,8 @@ class Dataset:
         The roles of the columns, for a `table` that is vectorized in each fold.
     y : ndarray of shape (labeled_rows, targets)
         The labels of the training and original rows on the training scale; NaN where missing.
+    columns : dict of str to ndarray of shape (labeled_rows,)
+        The tasks' own columns, from which each fold derives its labels.
     row_weight : ndarray of shape (labeled_rows,) or None
         Their weights from the settings. The positive ones have a mean of 1.
     sample_weight : ndarray of shape (labeled_rows, targets) or None
@@ -49,6 +51,7 @@ class Dataset:
     vectorizer_config: VectorizerConfig
     targets: tuple[LearningTask, ...]
     y: Array
+    columns: dict[str, Array]
     row_weight: Array | None
     sample_weight: Array | None
     cv_plan: CVPlan
@@ -121,11 +124,12 @@ class Dataset:
         if interleaved_ids is not None:
             interleaved_ids = np.r_[interleaved_ids, inner_fold_ids[is_original]][is_labeled]
         label_indices = label_indices[is_labeled]
-        objective, y, classes = schema.objective.restrict(self.y[label_indices, index])
+        objective, y, classes = schema.objective.restrict(self._derive_labels(index, label_indices))
         labels = TrainingTarget(
             y,
             None if self.sample_weight is None else self.sample_weight[label_indices, index],
             objective,
+            columns=self._take_columns(label_indices),
             inner_fold_ids=inner_fold_ids[is_labeled],
             is_time_ordered=self.cv_plan.is_time_ordered,
             class_labels=tuple(schema.classes[class_index] for class_index in classes),
@@ -136,9 +140,18 @@ class Dataset:
         row_weight = None if self.row_weight is None else self.row_weight[label_indices]
         return FoldTarget(schema, labels, row_weight, rows, classes)
 
+    def _take_columns(self, label_indices: Array) -> dict[str, Array]:
+        return {name: values[label_indices] for name, values in self.columns.items()}
+
+    def _derive_labels(self, target_index: int, label_indices: Array) -> Array:
+        y = self.y[label_indices, target_index]
+        objective = self.targets[target_index].objective
+        return objective.derive_labels(y, self._take_columns(label_indices))
+
     def _build_label_frame(self, label_indices: Array) -> pd.DataFrame:
         columns = {}
-        for schema, y in zip(self.targets, self.y[label_indices].T, strict=True):
+        for index, schema in enumerate(self.targets):
+            y = self._derive_labels(index, label_indices)
             columns[schema.name] = y if np.isnan(y).any() else schema.cast_labels(y)
         return pd.DataFrame(columns)
 
@@ -186,6 +199,7 @@ def build_dataset(
         vectorizer_config=pipeline.config,
         targets=evaluator.targets,
         y=y,
+        columns={name: values[: len(y)] for name, values in competition.label_columns.items()},
         row_weight=row_weight,
         sample_weight=_compute_sample_weight(evaluator.metric, y, row_weight),
         cv_plan=competition.cv_plan,

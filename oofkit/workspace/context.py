@@ -201,7 +201,10 @@ class ContextCache:
         fingerprint = predictions.Fingerprint(self._paths.root)
         fingerprint.add("metric", metric)
         if METRICS.get(metric.name) is metric and not fingerprint.modules:
-            return metric.name, {}
+            digests = [
+                competitions.digest_values(evaluator.columns[name]) for name in metric.columns
+            ]
+            return metric.name + (compute_digest(digests) if digests else ""), {}
         # Only a call shows which files the function reads. Scoring reports a call that fails.
         target = evaluator.scoring_targets[0]
         is_probability = metric.prediction_type == "probability"

@@ -27,7 +27,7 @@ CASES = [
     for name in list_metric_names()
     for task in TASKS_BY_PREDICTION_TYPE[METRICS[name].prediction_type]
     if not (METRICS[name].is_binary_only and task == "multiclass")
-    and not METRICS[name].scaling  # It needs a forecast.
+    and not METRICS[name].columns  # It needs a forecast, or a time and an event.
     and not (METRICS[name].averages_labels and task == "several labels")
 ]
 

@@ -11,9 +11,9 @@ from sklearn import metrics as sk
 
 from oofkit.metrics import find_metric, list_metric_names
 
-# The forecasting tests cover the scaled errors.
+# The scaled errors and the concordance read other columns, and have their own tests.
 METRIC_NAMES = [
-    *(name for name in list_metric_names() if not find_metric(name).scaling),
+    *(name for name in list_metric_names() if not find_metric(name).columns),
     "map@1",
     "map@12",
     "map@40",

@@ -12,7 +12,15 @@ from oofkit.arrays import Array
 from oofkit.features import FeatureMatrix
 from oofkit.models.base import register_model
 from oofkit.models.boosting import ALIASES, Booster
-from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError, TrainingTarget
+from oofkit.tasks import (
+    AbsoluteError,
+    AcceleratedFailureTime,
+    Logistic,
+    Quantile,
+    Softmax,
+    SquaredError,
+    TrainingTarget,
+)
 
 ROUND_DEPENDENT_PARAMS = ("leaf_estimation_iterations", "max_ctr_complexity")
 """CatBoost changes the defaults of these when it is asked for fewer than 200 rounds."""
@@ -31,6 +39,8 @@ class CatBoost(Booster):
         Logistic: "Logloss",
         Softmax: "MultiClass",
         Quantile: lambda loss: {"objective": f"Quantile:alpha={loss.quantile}"},
+        # Its Cox loss is omitted, because it is worse than chance on rows sorted by time.
+        AcceleratedFailureTime: "SurvivalAft",
     }
     logit_objectives = ("CrossEntropy", "Focal")
     defaults: ClassVar = {
@@ -70,9 +80,12 @@ class CatBoost(Booster):
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:
         import catboost
 
+        y = target.y
+        if isinstance(target.objective, AcceleratedFailureTime):
+            y = np.column_stack(target.objective.get_bounds(y, -1))
         return catboost.Pool(
             self._build_frame(X),
-            target.y,
+            y,
             cat_features=self._categorical_indices,
             weight=target.sample_weight,
             baseline=target.base_margin,

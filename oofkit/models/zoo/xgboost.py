@@ -16,6 +16,8 @@ from oofkit.models.boosting import ALIASES, Booster
 from oofkit.native_libraries import import_booster
 from oofkit.tasks import (
     AbsoluteError,
+    AcceleratedFailureTime,
+    Cox,
     Logistic,
     Quantile,
     Softmax,
@@ -41,6 +43,8 @@ class XGBoost(Booster):
         Logistic: "binary:logistic",
         Softmax: "multi:softprob",
         Quantile: lambda loss: {"objective": "reg:quantileerror", "quantile_alpha": loss.quantile},
+        Cox: "survival:cox",
+        AcceleratedFailureTime: "survival:aft",
     }
     logit_objectives = ("reg:logistic", "binary:logitraw", "multi:softmax")
     defaults: ClassVar = {
@@ -80,9 +84,13 @@ class XGBoost(Booster):
     def build_dataset(self, X: FeatureMatrix, target: TrainingTarget, reference: Any = None) -> Any:
         xgboost = import_booster("xgboost")
         indices = range(len(X.names))
+        labels = {"label": target.y}
+        if isinstance(target.objective, AcceleratedFailureTime):
+            lower, upper = target.objective.get_bounds(target.y, np.inf)
+            labels = {"label_lower_bound": lower, "label_upper_bound": upper}
         return xgboost.QuantileDMatrix(
             X.values,
-            target.y,
+            **labels,
             weight=target.sample_weight,
             base_margin=target.base_margin,
             feature_types=["c" if index in self._categorical_indices else "q" for index in indices],
