@@ -12,6 +12,7 @@ import pyarrow as pa
 from oofkit.arrays import Array
 from oofkit.competition.aggregates import Aggregate, History, choose_aggregates, compute_aggregates
 from oofkit.competition.files import get_stem
+from oofkit.competition.profiles import is_test_later
 from oofkit.competition.readers import (
     ColumnType,
     FrameTable,
@@ -30,7 +31,9 @@ from oofkit.hashing import digest_bytes
 from oofkit.paths import SETTINGS_FILENAME
 
 ROW_COUNT_COLUMN = "rows"
+STALENESS = Aggregate("{unit} since cutoff")
 PREVIEW_KEYS = 100  # A few keys show that most columns vary within a key.
+MIN_TIME_COUNT = 5  # Among fewer times, the last one can be far from the others by chance.
 _TYPE_NAMES = {"O": "text", "M": "dates", "b": "booleans"}
 
 
@@ -109,6 +112,8 @@ class SideTable:
         The statistics other than those of `_summarize_keys`.
     origin : float
         No row sees side rows from this time on.
+    is_stale : bool
+        The table ends before test does, so no cutoff is later than its end.
     output_names : dict
         The joined table's name for each column or aggregate that is added.
     """
@@ -119,6 +124,7 @@ class SideTable:
     constant_names: list[str] | None = None
     aggregates: list[Aggregate] = field(default_factory=list)
     origin: float = np.inf
+    is_stale: bool = False
     output_names: dict[str | Aggregate, str] = field(default_factory=dict)
 
     @property
@@ -126,71 +132,54 @@ class SideTable:
         """The columns that `join` reads from the rows."""
         return [*self.settings.on, *filter(None, [self.settings.row_time])]
 
-    def join(self, table: pd.DataFrame, files: SideFiles) -> pd.DataFrame:
+    def join(self, table: pd.DataFrame, files: SideFiles, *, is_test: bool = True) -> pd.DataFrame:
         """Return the test rows or new rows in `table`, with the side table's columns."""
-        side = self._read_side_rows(files, is_test=True)
-        cutoffs = _get_row_times(table, self.settings)
-        cutoffs = None if cutoffs is None else np.minimum(cutoffs, self.origin)
-        columns = self._compute_columns(_Match(self.settings, table, side, cutoffs))
-        return _append_columns(table, columns, self.output_names)
+        match = self._match(TrainingRows(table, np.full(len(table), is_test)), files)
+        match = match.limit_cutoffs(self.origin)
+        if self.is_stale:
+            match = replace(match, cutoffs=np.minimum(match.cutoffs, match.end))
+        return _append_columns(table, self._compute_columns(match), self.output_names)
 
     def limit_to_origins(
         self, rows: TrainingRows, files: SideFiles, plan: CVPlan
     ) -> tuple[Self, pd.DataFrame]:
         """Return a join and `rows.table` in which a row sees only what its forecast origin knew."""
-        times = _get_row_times(rows.table, self.settings)
-        if times is None:
+        if not self.settings.time:
             return self, rows.table
-        origins, last_origin = _find_origins(times, plan)
-        side = self._read_side_rows(files, is_test=False)
-        matches = self._match_parts(rows, files, np.minimum(times, origins), side)
-        columns = self._compute_parts(rows, matches)
+        match = self._match(rows, files)
+        origins, last_origin = _find_origins(match.times, plan)
+        match = match.limit_cutoffs(origins)
+        if self.is_stale:
+            match = _mirror_staleness(match, rows.is_test)
         others = rows.table.drop(columns=list(self.output_names.values()))
-        table = _append_columns(others, columns, self.output_names)[rows.table.columns]
-        return replace(self, origin=last_origin), table
+        table = _append_columns(others, self._compute_columns(match), self.output_names)
+        return replace(self, origin=last_origin), table[rows.table.columns]
 
-    def _match_parts(
-        self, rows: TrainingRows, files: SideFiles, cutoffs: Array | None, side: pd.DataFrame
-    ) -> list[_Match]:
-        """Match all rows to `side`, or if test has its own file, the others and then test's."""
+    def _match(self, rows: TrainingRows, files: SideFiles) -> _Match:
+        """Match the rows to the side rows of their own split, if test has its own file."""
         join = self.settings
-        if not join.test_file:
-            return [_Match(join, rows.table, side, cutoffs)]
-        parts = ((~rows.is_test, side), (rows.is_test, self._read_side_rows(files, is_test=True)))
-        return [
-            _Match(
-                join, rows.table[join.on][mask], part, None if cutoffs is None else cutoffs[mask]
-            )
-            for mask, part in parts
-        ]
-
-    def _compute_parts(self, rows: TrainingRows, matches: list[_Match]) -> Columns:
-        columns, *test_parts = map(self._compute_columns, matches)
-        for test_columns in test_parts:
-            order = rows.is_test.argsort(kind="stable").argsort()
-            for key, series in columns.items():
-                columns[key] = pd.concat([series, test_columns[key]]).take(order)
-                columns[key].index = pd.RangeIndex(len(order))
-        return columns
+        splits = np.unique(rows.is_test) if join.test_file else [False]
+        parts = [self._read_side_rows(files, is_test=is_test) for is_test in splits]
+        side = pd.concat(parts, ignore_index=True)
+        keys, side_keys = encode_keys(rows.table[join.on], side[join.side_keys])
+        if len(parts) > 1:
+            keys = np.maximum(2 * keys + rows.is_test, -1)
+            side_keys = np.maximum(2 * side_keys + (side.index >= len(parts[0])), -1)
+        time_names = join.time or [name for name in [join.order] if name]
+        side_times = get_side_times(side, time_names) if time_names else None
+        has_dates = bool(time_names) and side[time_names[0]].dtype.kind == "M"
+        times = to_time_numbers(rows.table[join.row_time]) if join.row_time else None
+        return _Match(side, keys, side_keys, side_times, has_dates, times, times)
 
     def _read_side_rows(self, files: SideFiles, *, is_test: bool) -> pd.DataFrame:
         join = self.settings
-
-        def read_file(name: str) -> pd.DataFrame:
-            side = files[name].frame
-            for lookup in self.lookups:
-                is_train = bool(lookup.settings.test_file) and name != join.test_file
-                single = lookup.settings.model_copy(update={"test_file": None})
-                side = (replace(lookup, settings=single) if is_train else lookup).join(side, files)
-            return side
-
-        if not (is_test and join.test_file):
-            return read_file(join.file)
-        side = read_file(join.test_file)
-        if not join.time:
+        side = files[join.test_file if is_test and join.test_file else join.file].frame
+        for lookup in self.lookups:
+            side = lookup.join(side, files, is_test=is_test)
+        if not (is_test and join.time):
             return side
         # Test's history begins in train's file, unless test's file repeats that period.
-        earlier = read_file(join.file)
+        earlier = self._read_side_rows(files, is_test=False)
         is_earlier = get_side_times(earlier, join.time) < np.nanmin(get_side_times(side, join.time))
         return pd.concat([earlier[is_earlier], side], ignore_index=True)
 
@@ -215,6 +204,8 @@ class SideTable:
         if self.aggregates:
             results = compute_aggregates(self.aggregates, match.history, self._get_values(match))
             columns |= {item: pd.Series(array[match.indices]) for item, array in results.items()}
+        if self.is_stale:
+            columns[STALENESS] = pd.Series(match.times - match.cutoffs, dtype=np.float32)
         return columns
 
     def _get_values(self, match: _Match) -> pd.DataFrame:
@@ -231,29 +222,46 @@ class SideTable:
         return values
 
 
+@dataclass(frozen=True, eq=False)
 class _Match:
-    """Rows and side rows with common key codes, and the `history` that the rows may see."""
+    """Rows and side rows with common key codes. `times` and `cutoffs` are the rows', or None."""
 
-    def __init__(
-        self, join: JoinSettings, table: pd.DataFrame, side: pd.DataFrame, cutoffs: Array | None
-    ) -> None:
-        self.side = side
-        self.keys, self.side_keys = encode_keys(table[join.on], side[join.side_keys])
-        time_names = join.time or [name for name in [join.order] if name]
-        self.side_times = get_side_times(side, time_names) if time_names else None
-        self.has_dates = bool(time_names) and side[time_names[0]].dtype.kind == "M"
-        self._cutoffs = cutoffs
-        if (
-            cutoffs is not None
-            and self.has_dates
-            and not np.any(np.mod(get_side_times(side, time_names), 1) > 0)
-        ):
-            self._cutoffs = np.floor(cutoffs)  # A side row of the same day may be later.
+    side: pd.DataFrame
+    keys: Array
+    side_keys: Array
+    side_times: Any
+    has_dates: bool
+    times: Any
+    cutoffs: Any
+
+    def limit_cutoffs(self, origins: Array | float) -> Self:
+        """Return a match whose cutoffs are no later than `origins`, and hide unfinished periods."""
+        if self.cutoffs is None:
+            return self
+        cutoffs = np.minimum(self.cutoffs, origins)
+        # A side row that is dated by its day, month or year may describe all of that period.
+        for unit in "DMY" * self.has_dates:
+            if (_floor_days(self.distinct_times, unit) == self.distinct_times).all():
+                cutoffs = _floor_days(cutoffs, unit)
+        return replace(self, cutoffs=cutoffs)
+
+    @cached_property
+    def distinct_times(self) -> Array:
+        """The later half of the side times, without placeholders such as 2099-12-31."""
+        times = np.unique(self.side_times[np.isfinite(self.side_times)])
+        times = times[len(times) // 2 - 1 :]
+        return times[times <= 2 * times[-2] - times[0]] if len(times) > MIN_TIME_COUNT else times
+
+    @property
+    def end(self) -> float:
+        """The first cutoff at which the side table's next row could have been seen."""
+        times = self.distinct_times
+        return float(times[-1] + np.diff(times).min()) if len(times) > 1 else np.inf
 
     @cached_property
     def history(self) -> History:
         rows = self._distinct_rows[0]
-        cutoffs = None if self._cutoffs is None else self._cutoffs[rows]
+        cutoffs = None if self.cutoffs is None else self.cutoffs[rows]
         return History(self.side_keys, self.side_times, self.keys[rows], cutoffs)
 
     @property
@@ -264,17 +272,9 @@ class _Match:
     @cached_property
     def _distinct_rows(self) -> tuple[Array, Array]:
         """One row for each key and cutoff, in their order, and each row's index among those."""
-        ranks = 0 if self._cutoffs is None else np.unique_inverse(self._cutoffs).inverse_indices
+        ranks = 0 if self.cutoffs is None else np.unique_inverse(self.cutoffs).inverse_indices
         distinct = np.unique_all(self.keys * len(self.keys) + ranks)
         return distinct.indices, distinct.inverse_indices
-
-    @cached_property
-    def has_unique_keys(self) -> bool:
-        return bool(np.bincount(self.side_keys[self.side_keys >= 0]).max(initial=0) <= 1)
-
-    @property
-    def is_matched(self) -> Array:
-        return (self.keys >= 0) & np.isin(self.keys, self.side_keys)
 
 
 @dataclass(frozen=True)
@@ -316,9 +316,9 @@ def fit_join(
         n for n in names if n not in join.side_keys and not resolve_column_name(n, target_names)
     ]
     fitted = SideTable(join, lookups, names)
-    matches = fitted._match_parts(rows, files, _get_row_times(table, join), side)
-    match = matches[0]
-    if not match.is_matched.any():
+    match = fitted._match(rows, files).limit_cutoffs(np.inf)
+    is_matched = (match.keys >= 0) & np.isin(match.keys, match.side_keys)
+    if not is_matched.any():
         raise OofkitError(
             f"No row of {join.file} matches on {format_list(join.on)}: "
             f"{describe_mismatch(table[join.on], side[join.side_keys])}. Check those columns."
@@ -328,7 +328,10 @@ def fit_join(
             f"No {format_list(join.time)} of {join.file} is before its row's {join.row_time}. If "
             f"that table is known in advance, give its join `time = []` in {SETTINGS_FILENAME}."
         )
-    is_lookup = not join.time and all(part.has_unique_keys for part in matches)
+    if join.time and _ends_before_test(match, rows.is_test):
+        fitted = replace(fitted, is_stale=True)
+        match = _mirror_staleness(match, rows.is_test)
+    is_lookup = not join.time and np.bincount(match.side_keys[match.side_keys >= 0]).max() == 1
     if not (is_lookup or join.time):
         fitted = replace(fitted, constant_names=_list_constant_columns(match, names))
     if not is_lookup and join.aggregates == "all":
@@ -339,11 +342,11 @@ def fit_join(
             max_count=max_columns,
         )
         fitted = replace(fitted, aggregates=aggregates)
-    columns = fitted._compute_parts(rows, matches)
+    columns = fitted._compute_columns(match)
     output_names = _name_outputs(columns, table, join, "days" if match.has_dates else "steps")
     aggregates = [item for item in fitted.aggregates if item in output_names]
     fitted = replace(fitted, aggregates=aggregates, output_names=output_names)
-    notes = _describe_join(fitted, side, sum(int((~part.is_matched).sum()) for part in matches))
+    notes = _describe_join(fitted, side, int((~is_matched).sum()))
     return JoinedFrame(_append_columns(table, columns, output_names), notes, fitted)
 
 
@@ -448,6 +451,8 @@ def _describe_join(fitted: SideTable, side: pd.DataFrame, unmatched_count: int) 
         text += ", as known in advance"
     count = len(fitted.output_names)
     notes = [f"{text}: {count:,} {'column' if count == 1 else 'columns'}."]
+    if fitted.is_stale:
+        notes.append(f"{join.file} ends before test does, so it is made as stale for train.")
     if unmatched_count:
         notes.append(f"{unmatched_count:,} rows have no match in {join.file}.")
     used_names = {*join.time, join.order, *fitted.output_names}
@@ -495,13 +500,33 @@ def to_time_numbers(column: pd.Series) -> Array:
     return column.to_numpy(float, na_value=np.nan)
 
 
-def _get_row_times(table: pd.DataFrame, join: JoinSettings) -> Array | None:
-    return to_time_numbers(table[join.row_time]) if join.row_time else None
+def _floor_days(days: Array, unit: str) -> Array:
+    """Return the start of each time's day, month or year, for the NumPy `unit` D, M or Y."""
+    starts = np.floor(days).astype("M8[D]").astype(f"M8[{unit}]").astype("M8[D]")
+    return np.where(np.isnan(days), np.nan, starts.astype(float))
 
 
 def get_side_times(side: pd.DataFrame, names: Sequence[str]) -> Array:
     """Return the time from which each side row is known: the latest of its times."""
     return np.max([to_time_numbers(side[name]) for name in names], axis=0)
+
+
+def _ends_before_test(match: _Match, is_test: Array) -> bool:
+    """Return whether test follows train, and outlasts the side rows by more than any gap."""
+    train_times = pd.Series(match.times[: is_test.argmax()])
+    if match.end == np.inf or not is_test_later(train_times, pd.Series(match.times[is_test])):
+        return False
+    times = match.distinct_times
+    return bool(np.nanmax(match.cutoffs[is_test]) - times[-1] > np.diff(times).max())
+
+
+def _mirror_staleness(match: _Match, is_test: Array) -> _Match:
+    """Move each training row's cutoff back by the age that the table has at a random test row."""
+    ages = np.maximum(match.cutoffs[is_test] - match.end, 0)
+    delays = np.random.default_rng(0).choice(ages[~np.isnan(ages)], len(is_test))
+    # A table that ends in train's earlier half is already complete for every validation row.
+    is_delayed = ~is_test & (match.end > np.nanmedian(match.times[~is_test]))
+    return replace(match, cutoffs=np.minimum(match.cutoffs - delays * is_delayed, match.end))
 
 
 def _find_origins(times: Array, plan: CVPlan) -> tuple[Array, float]:

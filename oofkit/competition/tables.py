@@ -66,7 +66,8 @@ class RowParser:
     @property
     def aggregate_names(self) -> set[str]:
         """The joined columns that are statistics of side rows."""
-        return {side.output_names[item] for side in self.side_tables for item in side.aggregates}
+        outputs = chain(*(side.output_names.items() for side in self.side_tables))
+        return {name for key, name in outputs if not isinstance(key, str)}
 
     def replace_tables(
         self, tables: Mapping[str, pd.DataFrame | Path], settings: Settings

@@ -9,6 +9,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from helpers import make_tables, write_tables
+from scipy.signal import lfilter
+from sklearn.metrics import roc_auc_score
 
 from oofkit import OofkitError, Workspace
 from oofkit.submissions.notebook.inference import find_mounted_tables
@@ -251,6 +253,69 @@ def test_backtest_counts_only_side_rows_that_its_origin_knew():
     ]
     assert competition.table["count (bookings)"].tolist() == expected
     assert competition.parse_rows(rows[-20:]).table["count (bookings)"].tolist() == expected[-20:]
+
+
+def make_drifting_customers(end_day, seed=0):
+    """Return 360 days of rows whose target is a customer's state, and its readings to `end_day`."""
+    rng = np.random.default_rng(seed)
+    states = lfilter([1], [1, -0.97], rng.normal(size=(600, 460)))[:, 100:]
+    keys, days = np.divmod(rng.choice(states.size, 30_000, replace=False), 360)
+    events = pd.DataFrame({"customer_id": keys, "read_at": START + pd.to_timedelta(days, "D")})
+    events = events.assign(level=states[keys, days].round(2))[days < end_day]
+    keys, days = rng.integers(600, size=3600), np.arange(3600) // 10
+    rows = pd.DataFrame({"id": rng.permutation(3600), "customer_id": keys})
+    rows["date"] = START + pd.to_timedelta(days, "D")
+    return rows.assign(y=(states[keys, days] + rng.normal(size=3600) > 0).astype(int)), events
+
+
+@pytest.mark.parametrize("end_day", [270, 300, 330, 360])
+def test_table_that_ends_before_test_scores_alike_in_validation_and_in_test(end_day):
+    rows, events = make_drifting_customers(end_day)
+    competition = create_workspace(rows, test_count=600, events=events).competition
+    levels = competition.table["level last (events)"].fillna(0)
+    is_validated = competition.cv_plan.oof_mask
+    validation_score = roc_auc_score(competition.y[is_validated], levels[:3000][is_validated])
+    assert validation_score == pytest.approx(roc_auc_score(rows.y[3000:], levels[3000:]), abs=0.06)
+    assert ("as stale for train" in "".join(competition.summary)) == (end_day < 360)
+    expected = competition.test.reset_index(drop=True)
+    pd.testing.assert_frame_equal(competition.parse_rows(rows[3000:]).table, expected)
+
+
+def test_stale_table_replaced_by_a_longer_one_gives_new_rows_its_later_rows():
+    rows, events = make_drifting_customers(360)
+    fresh, stale = (
+        create_workspace(rows, test_count=600, events=side).competition
+        for side in (events, make_drifting_customers(300)[1])
+    )
+    parser = stale.row_parser.replace_tables({"events.csv": events}, stale.settings)
+    table = parser.parse(rows, stale.table.dtypes, stale.submission_schema, stale.settings).table
+    pd.testing.assert_series_equal(table["count (events)"], fresh.table["count (events)"])
+
+
+def test_stale_table_with_a_placeholder_date_is_detected():
+    rows, events = make_drifting_customers(300)
+    events.loc[events.index[:20], "read_at"] = pd.Timestamp("2099-12-31")
+    assert "as stale for train" in get_summary(
+        create_workspace(rows, test_count=600, events=events)
+    )
+
+
+def test_table_that_ends_before_train_is_complete_for_every_row():
+    rows, events = make_customers()
+    events["paid_at"] -= pd.Timedelta(days=300)
+    table = create_workspace(rows, events=events).competition.table
+    expected = rows.customer_id.map(events.customer_id.value_counts())
+    assert table["count (events)"].tolist() == expected.tolist()
+
+
+def test_cutoff_with_monthly_side_rows_hides_the_same_month():
+    rows, _ = make_customers()
+    months = pd.date_range(START, periods=12, freq="MS")
+    totals = pd.DataFrame({"customer_id": [*range(10)] * 12, "month": months.repeat(10)})
+    table = create_workspace(
+        rows, totals=totals.assign(total=totals.month.dt.month)
+    ).competition.table
+    np.testing.assert_array_equal(table["total last (totals)"].fillna(0), rows.date.dt.month - 1)
 
 
 def test_table_of_one_later_event_per_key_is_hidden_until_then():
