@@ -28,7 +28,7 @@ class SubmissionSchema:
 
     Attributes
     ----------
-    format : {"value", "probability", "label", "classes", "ranking"}
+    format : {"value", "probability", "label", "classes", "ranking", "list"}
         What the predicted columns hold.
     header : list of str
         All column names, in order.
@@ -97,6 +97,8 @@ def build_submission_schema(
         names = [target.name for target in targets]
         if len(targets) == 1:
             names = targets[0].list_submission_columns(has_probabilities=has_probabilities)
+        elif (column := targets[0].list_column) and not has_probabilities:
+            names = [column.name]
         is_single = len(rows.id_columns.test) == 1 and not settings.id_from
         id_name = rows.id_columns.test[0] if is_single else settings.id or "id"
         kind, outputs = _map_outputs({name: [] for name in names}, targets, metric, settings.format)
@@ -191,6 +193,9 @@ def _map_outputs(
     if len(names) == len(targets):
         output_indices = _map_target_columns(names, [target.name for target in targets])
         formats = _list_formats(metric, targets)
+    elif len(names) == 1 and targets[0].list_column and metric.prediction_type == "label":
+        output_indices = {names[0]: 0}
+        formats = ["list"]
     else:
         output_indices = _map_class_columns(names, targets)
     if declared and declared not in formats:

@@ -29,7 +29,8 @@ from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.metrics import Metric, find_metric
 from oofkit.paths import SETTINGS_FILENAME
-from oofkit.tasks import BINARY_CLASS_COUNT, TASKS, LearningTask, arrange_outputs
+from oofkit.tasks import BINARY_CLASS_COUNT, TASKS, LearningTask, MultilabelTask, arrange_outputs
+from oofkit.tasks.label_lists import ListStyle
 from oofkit.tasks.survival import RiskScoreError
 
 MAX_CLASS_COUNT = 1000  # Each class is a column of every prediction set, and a tree per round.
@@ -601,7 +602,8 @@ class TargetContext:
     @property
     def needs_positive_class(self) -> bool:
         """Whether the submission or the score of a binary target depends on the class order."""
-        return self.has_probability_columns or self.metric.is_binary_only
+        is_multilabel = self.metric.multilabel_variant is not None and len(self.names) > 1
+        return self.has_probability_columns or self.metric.is_binary_only or is_multilabel
 
     @property
     def requires_binary(self) -> bool:
@@ -646,6 +648,48 @@ class LabelColumn:
         """Return each row's index in `classes`, a permutation of the column's, or NaN."""
         own_classes, indices = self._encoding
         return np.array([*map(classes.index, own_classes), np.nan])[indices]
+
+    @property
+    def has_label_lists(self) -> bool:
+        """Whether each cell lists labels, rather than naming one class."""
+        context = self._context
+        if len(context.names) > 1 or self._declared_classes:
+            return False
+        if context.settings.task:
+            return context.settings.task == MultilabelTask.kind
+        style, cells, _ = self._list_cells
+        if self._metric.multilabel_variant or (style.brackets and not self._metric.is_accuracy):
+            return style.are_lists([cell for cell in cells if cell])
+        # Under another metric, only a sample with a column for each label shows it.
+        has_label_columns = self._cell_indices.keys() == context.sample_values.keys()
+        return has_label_columns and style.are_lists([cell for cell in cells if cell])
+
+    def describe_lists(self) -> tuple[list[str], ListStyle]:
+        """Return the distinct labels of the cells' lists, and the submission's style."""
+        style, cells, _ = self._list_cells
+        labels = sorted(self._cell_indices, key=lambda label: (label.isdigit() * len(label), label))
+        if not 1 < len(labels) <= MAX_CLASS_COUNT:
+            raise OofkitError(
+                f"The lists in {self.location} have {len(labels):,} different labels "
+                f"({format_list(labels, 4)}), and a multi-label target takes from 2 to "
+                f"{MAX_CLASS_COUNT:,}. Remove the rarest ones, or check the column."
+            )
+        empty_note = ", and an empty cell as no label" * ("" in cells)
+        self.notes.append(
+            f"Read {self.location} as lists of {len(labels):,} labels, such as "
+            f'{style.join_labels(labels[:2])!r}{empty_note}. task = "multiclass" overrides this.'
+        )
+        examples = {
+            cell.strip() for cells in self._context.sample_values.values() for cell in cells
+        }
+        return labels, style.adapt_to_sample(sorted(examples - {""}), labels)
+
+    def encode_membership(self, label: str) -> Array:
+        """Return 1 where a row's list has `label`, 0 where it does not, or NaN."""
+        _, cells, codes = self._list_cells
+        indicators = np.where(pd.isna(cells), np.nan, 0)
+        indicators[self._cell_indices.get(label, [])] = 1
+        return indicators[codes]
 
     def parse_values(self) -> Array:
         """Return the `(rows,)` numbers, with NaN where a label is missing."""
@@ -737,11 +781,35 @@ class LabelColumn:
         return 1 if index is None else index
 
     @cached_property
+    def _distinct_cells(self) -> tuple[list[str], Array]:
+        """The distinct cells, stripped, and each row's index in them."""
+        encoded = pc.dictionary_encode(self.strings.combine_chunks(), "encode")
+        cells = [(cell or "").strip() for cell in encoded.dictionary.to_pylist()]
+        return cells, encoded.indices.to_numpy()
+
+    @cached_property
+    def _list_cells(self) -> tuple[ListStyle, list[str | None], Array]:
+        """The lists' style, and `_distinct_cells` with None where the list is missing."""
+        cells, codes = self._distinct_cells
+        markers = set(parsers.MISSING_VALUE_MARKERS) - _CLASS_LIKE_MARKERS - {""}
+        style = ListStyle.infer([cell for cell in cells if cell and cell.lower() not in markers])
+        markers |= {""} if style.brackets else set()  # Brackets have `[]` for no label.
+        return style, [None if cell.lower() in markers else cell for cell in cells], codes
+
+    @cached_property
+    def _cell_indices(self) -> dict[str, list[int]]:
+        """The indices of the distinct cells that list each label."""
+        style, cells, _ = self._list_cells
+        indices = defaultdict(list)
+        for index, cell in enumerate(cells):
+            for label in style.split_cell(cell or ""):
+                indices[label].append(index)
+        return indices
+
+    @cached_property
     def _encoding(self) -> tuple[tuple[str, ...], Array]:
         """The classes, and each row's index in them or -1."""
-        encoded = pc.dictionary_encode(self.strings.combine_chunks(), "encode")
-        codes = encoded.indices.to_numpy()
-        labels = [(label or "").strip() for label in encoded.dictionary.to_pylist()]
+        labels, codes = self._distinct_cells
         counts: Counter[str] = Counter()
         for label, count in zip(labels, np.bincount(codes).tolist(), strict=True):
             counts[label] += count
@@ -772,7 +840,8 @@ class LabelColumn:
             raise OofkitError(
                 f"{self.location} has {len(labels):,} different values ({format_list(labels, 4)}), "
                 f"and {self._metric.name} takes at most {min(max_count, MAX_CLASS_COUNT)} classes. "
-                "Choose another metric with --metric."
+                "Choose another metric with --metric, or if a cell lists several labels, set "
+                f'task = "multilabel" in {SETTINGS_FILENAME}.'
             )
 
     def _parse_spelled_values(self) -> Array:
@@ -806,14 +875,16 @@ def read_targets(
         column = LabelColumn(train, name, context.settings.classes, context)
         columns.append(column)
         task_class = next(kind for kind in TASKS.values() if kind.accepts(column))
-        for task in task_class.from_column(column):
+        column_tasks = task_class.from_column(column)
+        if original:
+            columns.append(LabelColumn(original, name, list(column_tasks[0].classes), context))
+        for task in column_tasks:
             tasks.append(task)
             labels.append(task.parse_labels(column))
             arrays |= task.parse_columns(column)
             if np.isnan(labels[-1]).all():
                 raise OofkitError(f"{column.location} is empty, so there is nothing to learn.")
             if original:
-                columns.append(LabelColumn(original, name, list(task.classes), context))
                 original_labels.append(task.parse_labels(columns[-1]))
                 original_arrays |= task.parse_columns(columns[-1])
     return Targets(

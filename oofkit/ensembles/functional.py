@@ -385,9 +385,10 @@ def _fit_arrays(
     members = Members(len(arrays), list(arrays.values()).__getitem__, X)
     fitted = fit_ensemble(ensembler, members, evaluator)
     predictions = fitted.predict(members, evaluator.metric)
+    scorer = evaluator.label_set_evaluator or evaluator
     scores = [
         target.score_in_sample(predictions[:, schema.output_columns])
-        for schema, target in zip(evaluator.targets, evaluator.scoring_targets, strict=True)
+        for schema, target in zip(scorer.targets, scorer.scoring_targets, strict=True)
     ]
     weights = dict(zip(arrays, fitted.weights.tolist(), strict=True))
     return Ensemble(weights, float(np.mean(scores)), fitted, evaluator, members)

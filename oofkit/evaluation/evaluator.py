@@ -12,8 +12,8 @@ from oofkit.arrays import Array, squeeze_outputs, subsample_rows
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation.cv_plan import CVPlan, CVSplit
 from oofkit.evaluation.score import Score
-from oofkit.metrics import Metric, ScoringTarget
-from oofkit.tasks import LearningTask
+from oofkit.metrics import METRICS, Metric, ScoringTarget
+from oofkit.tasks import LabelSetTask, LearningTask, Logistic
 
 SUBSAMPLE_COUNT = 48  # Estimates a standard error to about a tenth of itself.
 MAX_SUBSAMPLE_ROWS = 16_000  # Bounds the time. The deviations are scaled to all rows.
@@ -93,7 +93,8 @@ class Evaluator:
     Attributes
     ----------
     metric : Metric
-        With several targets, the score is the mean of their scores.
+        With several targets, the score is the mean of their scores, unless
+        `label_set_evaluator` scores them jointly.
     targets : tuple of LearningTask
         Layout of the outputs.
     y : ndarray of shape (rows, targets)
@@ -122,6 +123,17 @@ class Evaluator:
     def scoring_targets(self) -> list[ScoringTarget]:
         """One `ScoringTarget` per target, over its scored rows."""
         return [self._make_scoring_target(*item) for item in enumerate(self._scored_rows)]
+
+    @cached_property
+    def label_set_evaluator(self) -> Evaluator | None:
+        """The evaluator of a multi-label metric, whose one target holds all binary targets."""
+        variant = self.metric.multilabel_variant
+        is_binary = all(target.has_positive_class for target in self.targets)
+        if variant is None or len(self.targets) == 1 or not is_binary:
+            return None
+        name = format_list(target.name for target in self.targets)
+        task = LabelSetTask(name, self.targets[0].classes, Logistic())
+        return replace(self, metric=variant, targets=(task,), y=self.y[:, None])
 
     @cached_property
     def repeats(self) -> list[Evaluator]:
@@ -171,14 +183,16 @@ class Evaluator:
                 f"{self.metric.name} reads the columns {format_list(missing_names)}, "
                 "so it needs a workspace whose training file has them."
             )
-        if self.metric.averages_labels and len(self.targets) > 1:
-            raise OofkitError(
-                f"{self.metric.name} over the {len(self.targets)} target columns is a multi-label "
-                "metric, which oofkit cannot compute. The metric f1 is the mean of the columns' "
-                "F1 scores, which equals the multi-label macro F1."
-            )
-        needs_distinct_labels = self.metric.is_rank_based or self.metric.rule_fitter is not None
+        if self.metric.multilabel_variant and len(self.targets) > 1:
+            for task in self.targets:
+                if not task.has_positive_class:
+                    raise OofkitError(
+                        f"{self.metric.name} over several target columns is a multi-label metric, "
+                        f"so each must be binary; {task.name} has {len(task.classes):,} classes. "
+                        "Correct its labels, or choose another metric."
+                    )
         for schema, target in zip(self.targets, self.scoring_targets, strict=True):
+            needs_distinct_labels = target.metric.is_rank_based or target.metric.rule_fitter
             y_true = target.y_true
             if target.sample_weight is not None:
                 y_true = y_true[target.sample_weight > 0]
@@ -213,6 +227,8 @@ class Evaluator:
         OofkitError
             If a target's score is NaN or infinite.
         """
+        if self.label_set_evaluator:
+            return self.label_set_evaluator.score(oof)
         if oof.ndim == REPEATED_NDIM:
             scores = list(map(Evaluator.score, self.repeats, oof, strict=True))
             return replace(
@@ -256,9 +272,11 @@ class Evaluator:
         float
             The mean score of the targets where it is defined, or NaN. Greater is better.
         """
+        if self.label_set_evaluator:
+            return self.label_set_evaluator.score_split(split, validation_predictions)
         scores = []
         for target_index, schema in enumerate(self.targets):
-            is_labeled = ~np.isnan(self.y[split.validation_indices, target_index])
+            is_labeled = self._label_masks[target_index, split.validation_indices]
             if is_labeled.any():
                 target = self._make_scoring_target(
                     target_index, split.validation_indices[is_labeled]
@@ -275,9 +293,9 @@ class Evaluator:
         sample_weight = None if self.sample_weight is None else self.sample_weight[rows]
         columns = {name: values[rows] for name, values in self.columns.items()}
         y_true = self.metric.to_training_scale(task.objective.derive_labels(y_true, columns))
-        return ScoringTarget(
-            y_true, sample_weight, task.objective, columns=columns, metric=self.metric
-        )
+        # A joint rule needs each target's calibrated probability, so ensembles fit the log loss.
+        metric = METRICS["logloss"] if self.label_set_evaluator else self.metric
+        return ScoringTarget(y_true, sample_weight, task.objective, columns=columns, metric=metric)
 
     def _score_target(self, oof: Array, target_index: int) -> tuple[float, list[float], Array]:
         """Return one target's score, its fold scores and its subsamples' deviations."""
@@ -315,7 +333,7 @@ class Evaluator:
     def _is_biased_by_pooling(self, target_index: int) -> bool:
         plan = self.get_scored_plan(target_index)
         target = self.scoring_targets[target_index]
-        outputs = squeeze_outputs(target.outputs).astype(float)
+        outputs = np.nan_to_num(squeeze_outputs(target.outputs).astype(float))
         if plan.is_time_ordered:
             return self.metric.is_variance_ratio or _ignores_level(target, outputs)
         if plan.fold_count == 1 or self.metric.rule_fitter or not _ignores_level(target, outputs):
@@ -364,8 +382,13 @@ class Evaluator:
         return [scored_indices[indices[is_scored[indices]]] for indices in subsets]
 
     @cached_property
+    def _label_masks(self) -> Array:
+        """`(targets, rows)`. A row of a label set counts if it has any of its labels."""
+        return np.ascontiguousarray(~np.isnan(np.atleast_3d(self.y)).all(axis=2).T)
+
+    @cached_property
     def _scored_masks(self) -> Array:
-        return self.oof_mask & ~np.isnan(self.y.T, order="C")
+        return self.oof_mask & self._label_masks
 
     @cached_property
     def _scored_rows(self) -> list[Array | slice]:
@@ -383,7 +406,7 @@ class Evaluator:
     @cached_property
     def _perfect_score(self) -> float:
         scores = [
-            target.score_in_sample(squeeze_outputs(target.outputs).astype(float))
+            target.score_in_sample(np.nan_to_num(squeeze_outputs(target.outputs).astype(float)))
             for target in self.scoring_targets
         ]
         return float(np.mean(scores))

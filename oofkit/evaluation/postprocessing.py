@@ -14,23 +14,28 @@ from oofkit.tasks import LearningTask
 
 @dataclass(frozen=True)
 class PostProcessor:
-    """Each target's fitted decision rule. It is picklable, and holds no labels or user code."""
+    """The fitted decision rules. It is picklable, and holds no labels or user code.
+
+    There is one rule for each target, or with `is_joint` one for all.
+    """
 
     targets: tuple[LearningTask, ...]
     rules: tuple[DecisionRule, ...]
     bounds: tuple[float, float]
+    is_joint: bool = False
 
     @classmethod
     def fit(cls, evaluator: Evaluator, oof: Array) -> Self:
         """Fit the decision rules on `(rows, outputs)` OOF predictions in the target's units."""
+        scorer = evaluator.label_set_evaluator or evaluator
         rules = tuple(
-            target.fit_decision_rule(evaluator.select_oof(oof, target_index).astype(np.float64))
-            for target_index, target in enumerate(evaluator.scoring_targets)
+            target.fit_decision_rule(scorer.select_oof(oof, target_index).astype(np.float64))
+            for target_index, target in enumerate(scorer.scoring_targets)
         )
         bounds = (0.0 if evaluator.metric.is_logarithmic else -np.inf, np.inf)
         if evaluator.metric.prediction_type == "probability":
             bounds = (0.0, 1.0)
-        return cls(evaluator.targets, rules, bounds)
+        return cls(evaluator.targets, rules, bounds, is_joint=scorer is not evaluator)
 
     def transform(self, predictions: Array, target_index: int) -> Array:
         """Convert stored predictions to what the metric scores for one target.
@@ -47,8 +52,16 @@ class PostProcessor:
         ndarray of shape (rows,), (rows, classes) or (rows, k)
             Values, probabilities, class indices, ordinal levels or top-k class indices.
         """
+        if self.is_joint:
+            return self.transform_targets(predictions)[target_index]
         outputs = self._select_outputs(predictions, target_index)
         return self.rules[target_index](outputs.clip(*self.bounds))
+
+    def transform_targets(self, predictions: Array) -> list[Array]:
+        """Return `transform` for every target."""
+        if self.is_joint:
+            return list(self.rules[0](np.asarray(predictions, np.float64)).T)
+        return [self.transform(predictions, index) for index in range(len(self.targets))]
 
     def predict_labels(self, predictions: Array, target_index: int) -> Array:
         """Return the `(rows,)` indices of one target's most probable classes."""

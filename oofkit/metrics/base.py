@@ -65,9 +65,8 @@ class Metric:
         The score depends only on the order of the predictions.
     is_variance_ratio : bool
         The error is divided by the labels' variance, which grows if periods are pooled.
-    averages_labels : bool
-        It averages over classes, or over the columns of a multi-label target. The latter differs
-        from the mean of the columns' scores, so several targets are refused.
+    multilabel_variant : Metric, optional
+        It scores several binary targets jointly, on `(rows, targets)` arrays.
     needs_calibration : bool
         The training loss has another optimum, so the linear stack is calibrated on `function`.
     regression_variant : str
@@ -96,7 +95,7 @@ class Metric:
     is_accuracy: bool = False
     is_rank_based: bool = False
     is_variance_ratio: bool = False
-    averages_labels: bool = False
+    multilabel_variant: Metric | None = None
     needs_calibration: bool = False
     regression_variant: str = ""
     columns: tuple[str, ...] = ()

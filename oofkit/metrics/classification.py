@@ -6,7 +6,7 @@ import numpy as np
 
 from oofkit.arrays import Array, compute_mean
 from oofkit.errors import OofkitError
-from oofkit.metrics import decision_rules
+from oofkit.metrics import decision_rules, multilabel
 from oofkit.metrics.base import Metric, register_metric, register_metric_family
 from oofkit.metrics.probability import compute_log_loss_derivatives, compute_logit_derivatives
 from oofkit.metrics.regression import compute_squared_derivatives
@@ -120,19 +120,24 @@ for _metric in (
     _make_label_metric(
         name="macro_f1",
         function=macro_f1_score,
-        averages_labels=True,
+        multilabel_variant=multilabel.MACRO_F1,
         aliases=("F1 Macro", "MacroFScore", "F-Score (Macro)"),
     ),
-    # With one label per row, micro F1 is accuracy.
+    # With one label per row, micro F1 and the mean of the rows' F1 are accuracy.
     _make_accuracy_metric(
         name="micro_f1",
-        averages_labels=True,
-        aliases=("F1 Micro", "MicroFScore", "F-Score (Micro)", "Mean F-Score"),
+        multilabel_variant=multilabel.MICRO_F1,
+        aliases=("F1 Micro", "MicroFScore", "F-Score (Micro)"),
+    ),
+    _make_accuracy_metric(
+        name="samples_f1",
+        multilabel_variant=multilabel.SAMPLES_F1,
+        aliases=("F1 Samples", "Mean F-Score"),
     ),
     _make_label_metric(
         name="weighted_f1",
         function=weighted_f1_score,
-        averages_labels=True,
+        multilabel_variant=multilabel.WEIGHTED_F1,
         aliases=("F1 Weighted", "F-Score (Weighted)"),
     ),
     _make_label_metric(

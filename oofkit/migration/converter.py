@@ -120,7 +120,7 @@ def rescore_records(store: PredictionStore, evaluator: Evaluator) -> None:
     """Correct the scores of the converted records that belong to the context of `store`.
 
     Format 2 pooled every metric over the folds, scored the mean of the repeats, and left the
-    variation between periods out of the standard error.
+    variation between periods out of the standard error. It scored a multi-label metric by column.
     """
     pending_scores = read_json(store.paths.pending_scores_file, {})
     has_repeats = evaluator.cv_plan.repeat_count > 1
@@ -128,7 +128,8 @@ def rescore_records(store: PredictionStore, evaluator: Evaluator) -> None:
     with ignore_read_only():
         for record in _list_pending_records(store):
             old_value = pending_scores.pop(f"{record.name}/{record.key}")
-            if has_repeats or evaluator.cv_plan.is_time_ordered or any(evaluator.averages_folds):
+            is_pooled = not (evaluator.cv_plan.is_time_ordered or any(evaluator.averages_folds))
+            if has_repeats or not is_pooled or evaluator.label_set_evaluator:
                 with suppress(CorruptRecordError):
                     score = evaluator.score(store.load(record).scored_oof)
                     is_leaky = has_repeats and record.kind is not RecordKind.EXTERNAL

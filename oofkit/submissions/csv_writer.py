@@ -1,6 +1,7 @@
 """Convert test predictions to a submission's CSV bytes, and validate those bytes."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import PostProcessor
 from oofkit.metrics import Metric
 from oofkit.tasks import LearningTask
+from oofkit.tasks.label_lists import ListStyle
 
 # Strings of these forms convert to the type and back without loss.
 _LOSSLESS_PATTERNS = {pa.int64(): r"^(0|-?[1-9]\d{0,17})$", pa.bool_(): r"^(True|False)$"}
@@ -50,12 +52,15 @@ def build_submission_table(
         probabilities = _to_class_probabilities(
             _predict_probabilities(targets[0], 0, metric, post_processor, predictions)
         )
+    decisions = post_processor.transform_targets(predictions)
     for name, index in schema.output_indices.items():
         if schema.format == "classes":
             # A class that is in the sample and absent from train has index -1.
             values = probabilities[:, index] if index >= 0 else np.zeros(len(predictions))
         elif schema.format == "value":
-            values = post_processor.transform(predictions, index)
+            values = decisions[index]
+        elif schema.format == "list":
+            values = _to_label_lists(targets, decisions)
         elif schema.format == "probability":
             values = _predict_probabilities(
                 targets[index], index, metric, post_processor, predictions
@@ -63,7 +68,7 @@ def build_submission_table(
         elif metric.prediction_type == "probability":
             values = _to_labels(targets[index], post_processor.predict_labels(predictions, index))
         else:
-            values = _to_labels(targets[index], post_processor.transform(predictions, index))
+            values = _to_labels(targets[index], decisions[index])
         if schema.label_prefix:
             values = pc.binary_join_element_wise(schema.label_prefix, values, "")
         columns[name] = values
@@ -117,6 +122,16 @@ def _to_labels(target: LearningTask, class_indices: Array) -> pa.Array:
     return pc.binary_join_element_wise(*map(classes.take, indices_by_rank), " ")
 
 
+def _get_list_style(targets: Sequence[LearningTask]) -> ListStyle:
+    return next(column.style for target in targets if (column := target.list_column))
+
+
+def _to_label_lists(targets: Sequence[LearningTask], decisions: list[Array]) -> pa.Array:
+    names = np.array([target.name for target in targets], object)
+    lists = (names[is_selected] for is_selected in np.column_stack(decisions) == 1)
+    return pa.array(map(_get_list_style(targets).join_labels, lists), pa.string())
+
+
 def _format_cells(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     strings = column.cast(pa.string()).fill_null("")
     if pa.types.is_floating(column.type):
@@ -166,6 +181,13 @@ def _find_problem(competition: Competition, content: bytes) -> str | None:
             problem = _find_label_problem(
                 table[name], classes, is_ranking=schema.format == "ranking"
             )
+        elif schema.format == "list":
+            lists = map(
+                _get_list_style(evaluator.targets).split_cell, table[name].unique().tolist()
+            )
+            labels = pa.array(chain.from_iterable(lists), pa.string())
+            names = tuple(target.name for target in evaluator.targets)
+            problem = _find_label_problem(labels, names, is_ranking=False)
         else:
             is_probability = schema.format != "value" and not evaluator.metric.is_rank_based
             problem = _find_number_problem(table[name], is_probability=is_probability)

@@ -13,6 +13,7 @@ from oofkit.tasks.learning_tasks import (
     TargetColumn,
     arrange_outputs,
 )
+from oofkit.tasks.multilabel import LabelSetTask, MultilabelTask
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
     AbsoluteError,
@@ -29,7 +30,14 @@ from oofkit.tasks.survival import AcceleratedFailureTime, Cox, SurvivalTask
 
 TASKS: dict[str, type[LearningTask]] = {
     task.kind: task
-    for task in (SurvivalTask, RegressionTask, OrdinalTask, BinaryTask, MulticlassTask)
+    for task in (
+        SurvivalTask,
+        RegressionTask,
+        OrdinalTask,
+        MultilabelTask,
+        BinaryTask,
+        MulticlassTask,
+    )
 }
 """The kinds of task by name. The first that accepts a target column reads it."""
 
@@ -42,10 +50,12 @@ __all__ = [
     "ClassObjective",
     "Cox",
     "ErrorScaling",
+    "LabelSetTask",
     "Labels",
     "LearningTask",
     "Logistic",
     "MulticlassTask",
+    "MultilabelTask",
     "Objective",
     "OrdinalTask",
     "PredictionType",

@@ -8,6 +8,7 @@ import numpy as np
 
 from oofkit.arrays import Array, from_logits, subsample_rows, to_class_columns
 from oofkit.errors import OofkitError, make_unknown_name_error
+from oofkit.tasks.label_lists import ListStyle
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
     MAX_SIMPLIFIED_CLASSES,
@@ -19,7 +20,7 @@ from oofkit.tasks.target_transforms import TargetTransform
 
 type PredictionType = Literal["value", "probability", "label", "level", "ranking"]
 """What a metric scores. A level is a value of an ordinal target."""
-type SubmissionFormat = Literal["value", "probability", "label", "classes", "ranking"]
+type SubmissionFormat = Literal["value", "probability", "label", "classes", "ranking", "list"]
 """What a submission's predicted columns hold."""
 
 MIN_SKEWNESS = 0.7  # From about here, the logarithm is the more symmetric of the two.
@@ -48,6 +49,13 @@ class CalibrationPoints(NamedTuple):
     actual_name: str
 
 
+class ListColumn(NamedTuple):
+    """A column of train whose cells list labels, and the style in which they are submitted."""
+
+    name: str
+    style: ListStyle
+
+
 class TargetColumn(Protocol):
     """A file's column of labels, which a task can read as numbers, as classes or as text."""
 
@@ -62,6 +70,16 @@ class TargetColumn(Protocol):
     @property
     def classes(self) -> tuple[str, ...]:
         """The declared classes, or else the distinct labels in ascending order."""
+
+    @property
+    def has_label_lists(self) -> bool:
+        """Whether each cell lists labels, rather than naming one class."""
+
+    def describe_lists(self) -> tuple[list[str], ListStyle]:
+        """Return the distinct labels of the cells' lists, and the submission's style."""
+
+    def encode_membership(self, label: str) -> Array:
+        """Return 1 where a row's list has `label`, 0 where it does not, or NaN."""
 
     def parse_values(self) -> Array:
         """Return the `(rows,)` numbers, with NaN where a label is missing."""
@@ -281,6 +299,11 @@ class LearningTask:
     def class_columns(self) -> tuple[str, ...]:
         """The labels that can each have a column of probabilities in a file."""
         return ()
+
+    @property
+    def list_column(self) -> ListColumn | None:
+        """The column whose cells list this target's name, among those of the other targets."""
+        return None
 
     def list_submission_columns(self, *, has_probabilities: bool) -> list[str]:
         """Return the predicted columns of a single target, for a submission without a sample."""

@@ -28,7 +28,6 @@ CASES = [
     for task in TASKS_BY_PREDICTION_TYPE[METRICS[name].prediction_type]
     if not (METRICS[name].is_binary_only and task == "multiclass")
     and not METRICS[name].columns  # It needs a forecast, or a time and an event.
-    and not (METRICS[name].averages_labels and task == "several labels")
 ]
 
 

@@ -99,6 +99,7 @@ REFERENCES = {
     "rmse": sk.root_mean_squared_error,
     "rmsle": sk.root_mean_squared_log_error,
     "rmspe": compute_rmspe,
+    "samples_f1": sk.accuracy_score,
     "smape": compute_smape,
     "spearman": compute_spearman,
     "weighted_f1": partial(sk.f1_score, average="weighted"),

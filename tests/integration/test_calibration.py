@@ -10,7 +10,6 @@ from helpers import create_workspace, make_tables
 from model_candidates import LEARNERS, TWO_FOLDS, make_candidates
 
 import oofkit
-from oofkit import OofkitError
 from oofkit.features import Arithmetic, Crosses, TargetEncoding
 
 
@@ -156,12 +155,6 @@ def test_every_model_and_ensembler_under_pinball_loss_covers_the_quantile():
         for name in (*LEARNERS, "linear", "stack")
     }
     assert {name: value for name, value in coverages.items() if not 0.75 < value < 0.97} == {}
-
-
-@pytest.mark.parametrize("metric", ["micro_f1", "macro_f1", "weighted_f1"])
-def test_multi_label_f1_is_refused(metric):
-    with pytest.raises(OofkitError, match="multi-label"):
-        create_workspace(make_tables("several"), metric).train("logistic")
 
 
 def test_encoders_after_a_transformer_of_neighbor_labels_do_no_harm():

@@ -33,7 +33,7 @@ METRIC_BY_ALIAS = {
     "F-Score (Macro)": "macro_f1",
     "F-Score (Micro)": "micro_f1",
     "MicroF1": "micro_f1",
-    "Mean F-Score": "micro_f1",
+    "Mean F-Score": "samples_f1",
     "F1": "f1",
     "F2": "fbeta@2",
     "F0.5 score": "fbeta@0.5",
