@@ -4,7 +4,8 @@
 
 Each seed gives one competition whose test answers are known. A row shows oofkit's test error over
 a simple baseline's, and the test error minus the cross-validated one in standard errors. `--fixed`
-trains a fixed list of models in place of a timed search.
+trains a fixed list of models in place of a timed search. Seeds from 1000 give survival and
+multi-label targets.
 """
 
 import argparse
@@ -33,11 +34,17 @@ MAX_ERROR_RATIO = 1.25
 MAX_Z_SCORE = 3
 FEATURE_COUNT = 6
 CLASS_COUNT = 4
+FIRST_STRUCTURED_SEED = 1000
+LABELS = np.array(["p", "q", "r", "s"])
 METRICS_BY_TASK = {
     "binary": ("auc", "logloss", "accuracy", "f1", "average_precision"),
     "multiclass": ("logloss", "accuracy", "macro_f1"),
     "regression": ("rmse", "mae", "r2", "rmsle", "spearman", "pinball@0.9"),
     "ordinal": ("qwk",),
+}
+STRUCTURED_METRICS_BY_TASK = {
+    "survival": ("concordance",),
+    "multilabel": ("micro_f1", "macro_f1", "samples_f1"),
 }
 # The pandas frequency, the steps in a year, and the horizons.
 CALENDARS = (("D", 365, (14, 28, 56)), ("W", 52, (4, 8, 13)), ("MS", 12, (2, 3)))
@@ -51,13 +58,40 @@ def _compute_spearman(y_true: np.ndarray, y_pred: np.ndarray) -> float:
     return stats.spearmanr(y_true, y_pred).statistic if np.ptp(y_pred) else 0.0
 
 
+def _compute_concordance(signed_times: pd.Series, risks: np.ndarray) -> float:
+    """Count the pairs directly. A censored row's time is negative."""
+    times = np.abs(signed_times.to_numpy())
+    event_indices = np.flatnonzero(signed_times > 0)
+    signs = (np.sign(risks[index] - risks[times > times[index]]) for index in event_indices)
+    sign_total, pair_count = np.sum([(values.sum(), len(values)) for values in signs], axis=0)
+    return (1 + sign_total / pair_count) / 2
+
+
+def _compute_f1(y_true: pd.Series, y_pred: np.ndarray, average: str) -> float:
+    """Score classes, or cells that list labels."""
+    if not isinstance(y_true.iloc[0], str):
+        return metrics.f1_score(y_true, y_pred, average=average)
+    return metrics.f1_score(_to_indicators(y_true), _to_indicators(y_pred), average=average)
+
+
+def _to_indicators(cells: pd.Series | np.ndarray) -> np.ndarray:
+    return np.array([[label in cell for label in LABELS] for cell in cells])
+
+
+def _to_lists(indicators: np.ndarray) -> np.ndarray:
+    return np.array([str(LABELS[row].tolist()) for row in indicators], object)
+
+
 ERROR_FUNCTIONS: dict[str, Callable[..., float]] = {
     "auc": _complement(metrics.roc_auc_score),
     "average_precision": _complement(metrics.average_precision_score),
     "logloss": metrics.log_loss,
     "accuracy": _complement(metrics.accuracy_score),
     "f1": _complement(metrics.f1_score),
-    "macro_f1": _complement(metrics.f1_score, average="macro"),
+    "macro_f1": _complement(_compute_f1, average="macro"),
+    "micro_f1": _complement(_compute_f1, average="micro"),
+    "samples_f1": _complement(_compute_f1, average="samples"),
+    "concordance": _complement(_compute_concordance),
     "qwk": _complement(metrics.cohen_kappa_score, weights="quadratic"),
     "rmse": metrics.root_mean_squared_error,
     "rmsle": metrics.root_mean_squared_log_error,
@@ -96,17 +130,25 @@ class Outcome:
 def generate_competition(seed: int, max_rows: float = np.inf) -> Competition:
     rng = np.random.default_rng(seed)
     layout = rng.choice(["independent", "groups", "time", "forecast"], p=[0.25, 0.15, 0.35, 0.25])
+    is_structured = seed >= FIRST_STRUCTURED_SEED
     if layout == "forecast":
-        return _generate_forecast(rng)
+        if not is_structured:
+            return _generate_forecast(rng)
+        layout = "independent"
     thresholds = np.array([count for count in ROW_THRESHOLDS if count <= max_rows])
     odds = thresholds**-0.3  # Large tables take longer, so they are rarer.
     row_count = int(rng.choice(thresholds, p=odds / odds.sum()) * rng.choice(ROW_FACTORS))
-    return _generate_table(rng, layout, row_count)
+    if is_structured:
+        task = list(STRUCTURED_METRICS_BY_TASK)[seed % len(STRUCTURED_METRICS_BY_TASK)]
+    else:
+        task = rng.choice(list(METRICS_BY_TASK), p=[0.35, 0.15, 0.42, 0.08])
+    return _generate_table(rng, layout, task, row_count)
 
 
-def _generate_table(rng: np.random.Generator, layout: str, train_count: int) -> Competition:
-    task = rng.choice(list(METRICS_BY_TASK), p=[0.35, 0.15, 0.42, 0.08])
-    metric = str(rng.choice(METRICS_BY_TASK[task]))
+def _generate_table(
+    rng: np.random.Generator, layout: str, task: str, train_count: int
+) -> Competition:
+    metric = str(rng.choice((METRICS_BY_TASK | STRUCTURED_METRICS_BY_TASK)[task]))
     test_count = train_count // 5 if layout == "time" else max(train_count // 2, 3000)
     row_count = train_count + test_count
     X = rng.normal(size=(row_count, FEATURE_COUNT)).round(3)
@@ -170,6 +212,16 @@ def _draw_labels(
     if task == "regression":
         values = signal + rng.normal(size=len(signal))
         return (np.exp(3 + values / 3) if metric == "rmsle" else 100 + 10 * values).round(3)
+    if task == "survival":
+        times = np.exp(rng.normal(size=len(signal)) - signal)
+        limits = rng.exponential(np.median(times) * rng.choice([1, 5]), len(times))
+        return np.where(times < limits, times, -limits)
+    if task == "multilabel":
+        shape = (len(signal), len(LABELS))
+        values = signal[:, None] * rng.normal(size=len(LABELS)) + rng.logistic(size=shape)
+        cutoffs = map(np.quantile, values.T, np.linspace(0.5, 0.9, len(LABELS)), strict=True)
+        values -= list(cutoffs)
+        return _to_lists((values > 0) | (values == values.max(axis=1, keepdims=True)))
     values = signal + rng.logistic(size=len(signal))
     if task == "binary":
         return (values > np.quantile(values, rng.choice([0.5, 0.8]))).astype(int)
@@ -183,6 +235,12 @@ def _predict_linear(train: pd.DataFrame, test: pd.DataFrame, task: str, metric: 
     if "date" in table:
         X["is_recent"] = np.arange(len(X)) >= 0.95 * len(train)
     X_train, X_test = X[: len(train)], X[len(train) :]
+    if task == "survival":
+        return -Ridge().fit(X_train, np.log(train.y.abs())).predict(X_test)
+    if task == "multilabel":
+        classifier = LogisticRegression(class_weight="balanced")
+        columns = [classifier.fit(X_train, y).predict(X_test) for y in _to_indicators(train.y).T]
+        return _to_lists(np.column_stack(columns))
     if task in ("binary", "multiclass"):
         weights = "balanced" if "f1" in metric else None
         classifier = LogisticRegression(class_weight=weights).fit(X_train, train.y)
@@ -252,7 +310,10 @@ def run_competition(competition: Competition, directory: Path, *, is_fixed: bool
     """Run oofkit in `directory`, and score its submission."""
     source = directory / "source"
     source.mkdir(parents=True)
-    competition.train.to_csv(source / "train.csv", index=False)
+    train = competition.train
+    if competition.metric == "concordance":
+        train = train.assign(y=train.y.abs(), event=(train.y > 0).astype(int))
+    train.to_csv(source / "train.csv", index=False)
     competition.test.drop(columns="y").to_csv(source / "test.csv", index=False)
     workspace = oofkit.Workspace.create(source, directory / "workspace", metric=competition.metric)
     if competition.repeat_count > 1:

@@ -5,7 +5,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from calibration import MAX_ERROR_RATIO, MAX_Z_SCORE, generate_competition, run_competition
+from calibration import (
+    FIRST_STRUCTURED_SEED,
+    MAX_ERROR_RATIO,
+    MAX_Z_SCORE,
+    generate_competition,
+    run_competition,
+)
 from helpers import create_workspace, make_tables
 from model_candidates import LEARNERS, TWO_FOLDS, make_candidates
 
@@ -28,7 +34,7 @@ def compute_test_rmse(workspace, name, table):
     return np.sqrt(np.mean(np.square(predictions - table.y[-len(predictions) :])))
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", [*range(10), FIRST_STRUCTURED_SEED, FIRST_STRUCTURED_SEED + 1])
 def test_generated_competition_test_score_matches_baseline_and_cv(seed):
     competition = generate_competition(seed, max_rows=2500)
     outcome = run_competition(competition, Path("run"), is_fixed=True)
