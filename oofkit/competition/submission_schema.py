@@ -97,8 +97,8 @@ def build_submission_schema(
         names = [target.name for target in targets]
         if len(targets) == 1:
             names = targets[0].list_submission_columns(has_probabilities=has_probabilities)
-        elif (column := targets[0].list_column) and not has_probabilities:
-            names = [column.name]
+        elif (list_column := targets[0].list_column) and not has_probabilities:
+            names = [list_column.name]
         is_single = len(rows.id_columns.test) == 1 and not settings.id_from
         id_name = rows.id_columns.test[0] if is_single else settings.id or "id"
         kind, outputs = _map_outputs({name: [] for name in names}, targets, metric, settings.format)

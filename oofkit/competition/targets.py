@@ -657,12 +657,16 @@ class LabelColumn:
             return False
         if context.settings.task:
             return context.settings.task == MultilabelTask.kind
-        style, cells, _ = self._list_cells
-        if self._metric.multilabel_variant or (style.brackets and not self._metric.is_accuracy):
-            return style.are_lists([cell for cell in cells if cell])
-        # Under another metric, only a sample with a column for each label shows it.
-        has_label_columns = self._cell_indices.keys() == context.sample_values.keys()
-        return has_label_columns and style.are_lists([cell for cell in cells if cell])
+        style, all_cells, _ = self._list_cells
+        cells = [cell for cell in all_cells if cell]
+        if self._decimal == "," and all(re.fullmatch(r"\d+(,\d+)?", cell) for cell in cells):
+            return False
+        is_expected = (
+            self._metric.multilabel_variant is not None
+            or (bool(style.brackets) and not self._metric.is_accuracy)
+            or self._cell_indices.keys() == context.sample_values.keys()
+        )
+        return is_expected and style.are_lists(cells)
 
     def describe_lists(self) -> tuple[list[str], ListStyle]:
         """Return the distinct labels of the cells' lists, and the submission's style."""

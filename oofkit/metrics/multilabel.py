@@ -73,7 +73,7 @@ class LabelSetRule:
 
 
 def _find_threshold(probabilities: Array, compute_scores: Callable[[Array], Array]) -> float:
-    """Return the best threshold. `compute_scores` scores each prefix of an order, from the empty."""
+    """Return the best threshold. `compute_scores` scores every prefix of an order, also `[]`."""
     order = np.argsort(-probabilities)
     values = np.r_[1, probabilities[order], 0]
     scores = np.where(values[:-1] > values[1:], compute_scores(order), -np.inf)
@@ -102,7 +102,7 @@ def _get_cell_weights(target: ScoringTarget) -> Array:
 
 
 def _has_no_empty_row(target: ScoringTarget) -> bool:
-    """An empty prediction is then certainly wrong, and Kaggle refuses an empty cell."""
+    """Return whether an empty prediction is certainly wrong. Kaggle refuses an empty cell."""
     return bool((target.y == 1).any(axis=1).all())
 
 
@@ -120,7 +120,7 @@ def fit_micro_rule(target: ScoringTarget, predictions: Array) -> LabelSetRule:
 def fit_macro_rule(target: ScoringTarget, predictions: Array) -> LabelSetRule:
     """Fit each label's threshold on its own F1 score."""
     columns = (target.y.T, predictions.T, _get_cell_weights(target).T)
-    thresholds = np.array(list(map(_fit_cell_threshold, *columns)))
+    thresholds = np.array(list(map(_fit_cell_threshold, *columns, strict=True)))
     return LabelSetRule(thresholds, _has_no_empty_row(target))
 
 

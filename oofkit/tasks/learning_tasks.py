@@ -158,7 +158,9 @@ class LearningTask:
     @classmethod
     def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
         """Return what the metric scores, given that it led to this kind and this format."""
-        return submission_format if submission_format in ("label", "ranking") else "probability"
+        if submission_format in ("label", "list"):
+            return "label"
+        return "ranking" if submission_format == "ranking" else "probability"
 
     def parse_labels(self, column: TargetColumn) -> Array:
         """Return the `(rows,)` labels of train or of the original table, with NaN if missing."""

@@ -1,13 +1,12 @@
 """Several labels per row. Each label is a binary target, and a metric may score them jointly."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, override
 
 import numpy as np
 
 from oofkit.arrays import Array
 from oofkit.errors import OofkitError
-from oofkit.tasks.label_lists import ListStyle
 from oofkit.tasks.learning_tasks import BinaryTask, LearningTask, ListColumn, TargetColumn
 from oofkit.tasks.objectives import Logistic
 
@@ -16,10 +15,10 @@ INDICATOR_CLASSES = ("0", "1")
 
 @dataclass(frozen=True)
 class MultilabelTask(BinaryTask):
-    """Whether the label `name` is among those that a cell of `list_column` lists."""
+    """Whether the label `name` is among those that a cell of the column `source` lists."""
 
     kind = "multilabel"
-    source: ListColumn = ListColumn("", ListStyle())
+    source: ListColumn = field(kw_only=True)
 
     @classmethod
     @override

@@ -98,7 +98,6 @@ def test_lists_with_a_sample_column_per_label_submit_probabilities():
 
 
 def test_thresholds_of_a_fold_ignore_its_labels():
-    table, y = make_indicators()
     evaluator = create_list_workspace(str, None).competition.evaluator
     is_first_fold = evaluator.cv_plan.fold_ids[0] == 0
     # Only a threshold that is fitted on the first fold itself can separate its labels.

@@ -139,7 +139,8 @@ def read_parquet(source: Path | pa.NativeFile, filename: str, *, has_rows: bool)
 def normalize_column(column: pa.ChunkedArray, *, as_string: bool) -> pa.ChunkedArray:
     """Reduce a typed column to the data types that the CSV parser produces.
 
-    Arrow raises its error for a column that has no such form: lists, structs or binary data.
+    Arrow raises its error for a column that has no such form: structs, binary data, and lists,
+    except those of labels with `as_string`.
     """
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
@@ -149,6 +150,10 @@ def normalize_column(column: pa.ChunkedArray, *, as_string: bool) -> pa.ChunkedA
         column = column.cast(pa.float32())
     elif column.type == pa.uuid():
         strings = [value and str(value) for value in column.to_pylist()]
+        column = pa.chunked_array([strings], pa.string())
+    elif as_string and _is_label_list(column.type):
+        lists = column.cast(pa.large_list(pa.string())).to_pylist()
+        strings = [None if labels is None else repr(labels) for labels in lists]
         column = pa.chunked_array([strings], pa.string())
     if not as_string:
         if pa.types.is_timestamp(column.type) and column.type.tz:
@@ -163,6 +168,11 @@ def normalize_column(column: pa.ChunkedArray, *, as_string: bool) -> pa.ChunkedA
     elif pa.types.is_timestamp(column.type):
         column = pa.chunked_array([pa.array(column.to_pandas().astype("str"))])
     return column.cast(pa.string())
+
+
+def _is_label_list(data_type: pa.DataType) -> bool:
+    is_list = pa.types.is_list(data_type) or pa.types.is_large_list(data_type)
+    return bool(is_list and not pa.types.is_floating(data_type.value_type))
 
 
 class TableFile:
