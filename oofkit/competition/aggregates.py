@@ -124,22 +124,15 @@ class History:
         """Return the sum of `values` in each range from `starts`, or an extreme of a whole one."""
         return _reduce_ranges(operation, values, self.side_keys, starts, self.stops)
 
-    @cached_property
-    def key_starts(self) -> Array:
-        """The index of each key's first side row."""
-        return np.flatnonzero(np.diff(self.side_keys, prepend=-1))
+    def subtract_first(self, values: Any) -> Array:
+        """Return differences from each key's first value, whose squares lose no precision, or 0."""
+        first_values = pd.Series(values).groupby(self.side_keys).transform("first")
+        return np.nan_to_num(values - first_values.to_numpy())
 
     @cached_property
     def elapsed_times(self) -> Array:
         """Each side row's time since the first one of its key."""
-        times: Any = self.times
-        # A row without a time is first, and counts as being at the earliest known time.
-        origins = np.fmin.reduceat(times, self.key_starts) if len(times) else times
-        return np.nan_to_num(times - self.repeat_by_key(origins))
-
-    def repeat_by_key(self, values: Array) -> Array:
-        """Return one of `values`, which has one per key, for each side row."""
-        return values.repeat(np.diff(self.key_starts, append=len(self.rows)))
+        return self.subtract_first(self.times)
 
     def _search(self, times: Array | float) -> Array:
         ranks = self._distinct_times.searchsorted(times)
@@ -174,7 +167,6 @@ class _Column:
     def __init__(self, history: History, values: pd.Series) -> None:
         self._history = history
         self._values = values
-        self._rows_by_code: dict[int, Array] = {}
 
     @cached_property
     def numbers(self) -> Array:
@@ -194,9 +186,7 @@ class _Column:
 
     @cached_property
     def _is_valid(self) -> Array:
-        return self._values.notna().to_numpy()[self._history.rows] & (
-            self._values.dtype.kind != "f" or ~np.isnan(self.numbers)
-        )
+        return self.encoding[0] >= 0 if self._values.dtype.kind == "O" else ~np.isnan(self.numbers)
 
     @cached_property
     def _valid_rows(self) -> Array:
@@ -213,20 +203,13 @@ class _Column:
 
     @cached_property
     def _deviations(self) -> Array:
-        """Differences from the key's first value, whose squares lose no precision to an offset."""
-        history = self._history
-        first_rows = self._valid_counts[history.key_starts]
-        origins = _take_clipped(self.numbers, _take_clipped(self._valid_rows, first_rows))
-        return np.where(self._is_valid, self.numbers - history.repeat_by_key(origins), 0)
+        return self._history.subtract_first(self.numbers)
 
     @cached_property
     def _quantiles(self) -> pd.DataFrame:
         groups = pd.Series(self.numbers).groupby(self._history.side_keys)
-        return (
-            groups.quantile(list(QUANTILES.values()))
-            .unstack()
-            .reindex(columns=list(QUANTILES.values()))
-        )
+        fractions = list(QUANTILES.values())
+        return groups.quantile(fractions).unstack().reindex(self._history.keys, columns=fractions)
 
     @property
     def is_category(self) -> bool:
@@ -278,7 +261,7 @@ class _Column:
             case "distinct count":
                 first_rows = np.flatnonzero(self.is_first_occurrence)
                 return first_rows.searchsorted(history.stops) - first_rows.searchsorted(starts)
-        return self._quantiles[QUANTILES[statistic]].reindex(history.keys).to_numpy()
+        return self._quantiles[QUANTILES[statistic]].to_numpy()
 
     def compute_for_level(
         self, aggregate: Aggregate, starts: Array, weights: _Column | None
@@ -287,9 +270,7 @@ class _Column:
         history = self._history
         codes, levels = self.encoding
         (code,) = levels.get_indexer([aggregate.level])
-        if code not in self._rows_by_code:
-            self._rows_by_code[code] = np.flatnonzero((codes == code) & (code >= 0))
-        rows = self._rows_by_code[code]
+        rows = np.flatnonzero((codes == code) & (code >= 0))
         low, high = rows.searchsorted(starts), rows.searchsorted(history.stops)
         if weights is None:
             is_count = aggregate.statistic == "count"

@@ -1,7 +1,7 @@
 """Find each side table's keys and time, from the names and the values of the columns."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, islice, product
@@ -23,6 +23,7 @@ from oofkit.competition.joins import (
     resolve_keys,
     to_time_numbers,
 )
+from oofkit.competition.leakage import MIN_Z_SCORE
 from oofkit.competition.profiles import (
     MAX_MISSING_FRACTION,
     SAMPLE_ROWS,
@@ -76,9 +77,11 @@ class _Tables:
         expected = min(self.match_rows([pair]).mean() for pair in key)
         return bool(self.match_rows(key).mean() >= MIN_AGREEMENT * expected)
 
-    def measure_side_coverage(self, key: Key) -> float:
+    def measure_ages(self, key: Key, times: Array, side_times: Array) -> Array:
+        """Return each row's time minus the earliest of its key's `side_times`, or NaN."""
         codes, side_codes = self.encode(key)
-        return float(np.isin(side_codes, codes[codes >= 0]).mean())
+        first_times = pd.Series(side_times).groupby(side_codes).min().drop(-1, errors="ignore")
+        return times - first_times.reindex(codes).to_numpy()
 
     def is_unique(self, key: Key) -> bool:
         side_names = [side_name for _, side_name in key]
@@ -110,7 +113,8 @@ def infer_joins(
             pending = [name for name in pending if name not in joined]
             inference.add_lookup_columns()
     inference.add_nested_joins()
-    inference.sort_joins()
+    # Tables with one row per key come first, since they may hold the rows' own time.
+    inference.joins.sort(key=lambda join: join not in inference.lookup_joins)
     joins = inference.complete_joins()
     used_names = {name for join in joins for name in join.filenames}
     reasons |= {name: inference.explain_failure(name) for name in pending}
@@ -168,7 +172,7 @@ class _JoinInference:
         self._files = files
         self._test_files = test_files
         self._settings = settings
-        self._lookup_joins: list[JoinSettings] = []
+        self.lookup_joins: list[JoinSettings] = []
         self._added_count = 0
         self._reasons: dict[str, str] = {}
         self._ambiguities: list[str] = []
@@ -179,9 +183,7 @@ class _JoinInference:
 
     def join_by_values(self, filename: str) -> bool:
         """Join on a renamed key, or else on any shared column."""
-        pairs = list(
-            _list_value_pairs(self._get_tables(filename), self._list_foreign_names(filename))
-        )
+        pairs = list(_list_value_pairs(self._get_tables(filename)))
         pairs = [pair for pair in pairs if _names_same_entity(*pair)] or pairs
         pairs = [pair for pair in pairs if pair[0] in self._own_names] or pairs
         if len(pairs) > 1:
@@ -193,14 +195,14 @@ class _JoinInference:
 
     def join_by_hop(self, filename: str) -> bool:
         """Join through a table with several rows per key, which it describes or is described by."""
-        for parent in [join for join in self.joins if join not in self._lookup_joins]:
+        for parent in [join for join in self.joins if join not in self.lookup_joins]:
             parent_rows = self._files[parent.file].frame
             if parent.join and parent.join[0].columns:
                 continue
             if self._find_attributes(parent, filename):
                 return True  # `add_nested_joins` adds it.
             if link := self._find_lookup(self._files[filename].frame, (), parent.file):
-                times = _list_side_times(parent_rows)
+                times = self._list_side_times(parent_rows)
                 link = link.model_copy(update={"columns": [*parent.side_keys, *times]})
                 self.joins.append(self._create_join(filename, parent.key_pairs, join=[link]))
                 return True
@@ -212,28 +214,24 @@ class _JoinInference:
         names = resolve_keys(join, self._rows.table, side)
         self.joins.append(join := join.model_copy(update=names))
         if _Tables(self._rows.table, side, join.file).is_unique(join.key_pairs):
-            self._lookup_joins.append(join)
+            self.lookup_joins.append(join)
             self.add_lookup_columns()
 
     def add_lookup_columns(self) -> None:
         """Add the columns of the new tables that have one row per key, and need no cutoff."""
-        for join in map(self._add_time, self._lookup_joins[self._added_count :]):
+        for join in map(self._add_time, self.lookup_joins[self._added_count :]):
             if not join.time:
                 frame = fit_join(join, self._rows, self._files, self._settings.target).frame
                 self._rows = replace(self._rows, table=frame)
-        self._added_count = len(self._lookup_joins)
+        self._added_count = len(self.lookup_joins)
 
     def add_nested_joins(self) -> None:
         """Give each table with several rows per key the tables that describe its other ids."""
         for index, join in enumerate(self.joins):
-            if not (join.join or join in self._lookup_joins):
+            if not (join.join or join in self.lookup_joins):
                 names = [n for n in self._files if n not in (join.file, *self._test_files.values())]
                 lookups = (self._find_attributes(join, name) for name in names)
                 self.joins[index] = join.model_copy(update={"join": list(filter(None, lookups))})
-
-    def sort_joins(self) -> None:
-        """Put the tables with one row per key first, since they may hold the rows' own time."""
-        self.joins.sort(key=lambda join: join not in self._lookup_joins)
 
     def complete_joins(self) -> list[JoinSettings]:
         """Return the joins with their times, or raise if the data supports several readings."""
@@ -249,34 +247,46 @@ class _JoinInference:
         """Return `join` with a cutoff if the rows have a time too, or else with an order."""
         if join.is_complete:
             return join
-        if join in self._lookup_joins:
+        if join in self.lookup_joins:
             return self._limit_lookup(join)
         side = self._files[join.file].frame
-        times = [name for name in _list_side_times(side) if name not in join.side_keys]
+        times = self._list_side_times(side, join.side_keys)
         # A nested table's dates are the fallback, since they may be attributes such as a launch.
         has_dates = any(side[name].dtype.kind == "M" for name in times)
         if not has_dates or not set(join.side_keys) <= set(side):
             side = fit_lookups(join, self._files, self._settings.target)[0]
-            times = [name for name in _list_side_times(side) if name not in join.side_keys]
+            times = self._list_side_times(side, join.side_keys)
         if not times:
             return join
         order = max(times, key=lambda name: side[name].iloc[:SAMPLE_ROWS].nunique())
-        row_time = self._find_row_time(side[times], join.file)
-        if row_time is None:
-            return join.model_copy(update={"order": order})
-        if self._rows.table[row_time].dtype.kind != "M":
-            times = [resolve_column_name(row_time, times) or order]
-        first_times = _get_first_times(self._rows.table, join, side, get_side_times(side, times))
-        earlier_count = (first_times < to_time_numbers(self._rows.table[row_time])).sum()
-        if earlier_count >= MIN_EARLIER_FRACTION * (~np.isnan(first_times)).sum():
-            return join.model_copy(update={"time": times, "row_time": row_time})
-        self._note_late_rows(join, times, row_time)
+        if row_time := self._find_row_time(side[times], join.file):
+            if self._rows.table[row_time].dtype.kind != "M":
+                times = [resolve_column_name(row_time, times) or order]
+            if limited := self._add_cutoff(join, side, times, row_time):
+                return limited
+        elif np.nanmax(to_time_numbers(side[order])) > MAX_PHASE_COUNT:
+            for name in [name for name in self._list_split_times() if name not in join.on][:1]:
+                self._note_future(f"{order} of {join.file} cannot be compared with {name}")
         return join.model_copy(update={"order": order})
 
-    def _note_late_rows(self, join: JoinSettings, times: list[str], row_time: str) -> None:
+    def _add_cutoff(
+        self, join: JoinSettings, side: pd.DataFrame, times: list[str], row_time: str
+    ) -> JoinSettings | None:
+        """Return `join` with a cutoff, or record that it would hide nearly every side row."""
+        tables = _Tables(self._rows.table, side, join.file)
+        row_times = to_time_numbers(tables.rows[row_time])
+        ages = tables.measure_ages(join.key_pairs, row_times, get_side_times(side, times))
+        if (ages > 0).sum() >= MIN_EARLIER_FRACTION * (~np.isnan(ages)).sum():
+            return join.model_copy(update={"time": times, "row_time": row_time})
+        self._note_future(
+            f"{format_list(times)} of {join.file} is hardly ever before its row's {row_time}"
+        )
+        return None
+
+    def _note_future(self, evidence: str) -> None:
         self._ambiguities.append(
-            f"The {format_list(times)} of {join.file} is hardly ever before its row's {row_time}. "
-            "If that table is the rows' future, omit it; if it is known in advance, keep it."
+            f"The {evidence}. If that table describes the rows' future, omit it; if it is known in "
+            "advance, keep it."
         )
 
     def explain_failure(self, filename: str) -> str:
@@ -306,18 +316,38 @@ class _JoinInference:
     def _add_joins(self, filename: str, keys: list[Key]) -> bool:
         tables = self._get_tables(filename)
         test_tables = self._get_tables(self._test_files.get(filename, filename))
-        is_test = self._rows.is_test
         count = len(self.joins)
         for key in keys:
-            if not test_tables.match_rows(key)[is_test].any():
-                self._reasons[filename] = f"no row of test matches its {key[0][1]}"
-            elif not tables.match_rows(key)[~is_test].any():
-                self._reasons[filename] = f"no row of train matches its {key[0][1]}"
+            is_lookup = tables.is_unique(key) and test_tables.is_unique(key)
+            if reason := self._check_coverage(tables, test_tables, key, is_lookup=is_lookup):
+                self._reasons[filename] = reason
             else:
                 self.joins.append(self._create_join(filename, key))
-                if tables.is_unique(key) and test_tables.is_unique(key):
-                    self._lookup_joins.append(self.joins[-1])
+                self.lookup_joins += self.joins[-1:] * is_lookup
         return len(self.joins) > count
+
+    def _check_coverage(
+        self, tables: _Tables, test_tables: _Tables, key: Key, *, is_lookup: bool
+    ) -> str:
+        """Return why the rows that `key` matches make a join doubtful, or an empty string."""
+        is_test = self._rows.is_test
+        train_fraction = tables.match_rows(key)[~is_test].mean()
+        test_fraction = test_tables.match_rows(key)[is_test].mean()
+        name, side_name = key[0]
+        if not (train_fraction and test_fraction):
+            return f"no row of {'train' if test_fraction else 'test'} matches its {side_name}"
+        key_count = len(np.unique(tables.encode(key)[0][is_test]))
+        error = np.sqrt(train_fraction * (1 - train_fraction) / key_count)
+        # A history may lack test's new keys, since a cutoff hides train's new keys too.
+        is_lower = test_fraction < min(train_fraction / 2, train_fraction - MIN_Z_SCORE * error)
+        if is_lower and (is_lookup or not self._list_time_pairs(tables)):
+            fractions = f"{train_fraction:.0%} of train and {test_fraction:.0%} of test"
+            return f"its {side_name} matches {fractions}. `join` can add it"
+        values = tables.side[side_name]
+        is_counter = values.dtype.kind == "i" and np.ptp(values) + 1 == len(values)
+        if is_lookup and is_counter and _is_generic(name) and train_fraction < MIN_AGREEMENT:
+            return f"its {side_name} numbers its own rows. `join` can name a key"
+        return ""
 
     def _choose_keys(
         self, filename: str, *, allows_attributes: bool, renamed: tuple[str, str] | None = None
@@ -330,9 +360,10 @@ class _JoinInference:
         for pair in [pair for pair in ids if pair[0] == pair[1] and _is_generic(pair[0])]:
             # A table's own row counter matches train's id by chance.
             others = [other for other in ids if other != pair]
+            is_used = _Tables(tables.side, tables.rows, filename).match_rows([pair])
             if tables.is_unique([pair]) and (
                 (others and not tables.is_consistent([pair, others[0]]))
-                or (not allows_attributes and tables.measure_side_coverage([pair]) < 1 / 2)
+                or (not allows_attributes and is_used.mean() < 1 / 2)
             ):
                 ids.remove(pair)
                 pairs.remove(pair)
@@ -348,7 +379,7 @@ class _JoinInference:
 
     def _list_time_pairs(self, tables: _Tables) -> Key:
         """Return the rows' own time with each side column that can be compared with it."""
-        times = [str(name) for name, column in tables.side.items() if _is_time(column)]
+        times = [str(name) for name, column in tables.side.items() if self._is_time(column)]
         row_time = self._find_row_time(tables.side[times]) if times else None
         if row_time is None:
             return []
@@ -415,7 +446,7 @@ class _JoinInference:
             if has_id_name(name) or side_name == side.columns[0]
         ][:MAX_KEY_CANDIDATES]
         # Dated rows for pairs of ids are events of their own, and not attributes.
-        composite_keys = () if _list_side_times(side) else combinations(pairs, 2)
+        composite_keys = () if self._list_side_times(side) else combinations(pairs, 2)
         for key in (*combinations(pairs, 1), *composite_keys):
             if tables.is_unique(key) and tables.match_rows(key).any():
                 return self._create_join(filename, key)
@@ -425,65 +456,76 @@ class _JoinInference:
         """Return a nested join for `parent`, unless the table holds later events of its rows."""
         rows = self._files[parent.file].frame
         lookup = self._find_lookup(rows, parent.side_keys, filename)
-        times = _list_side_times(rows)
-        side = self._files[filename].frame
-        dates = [
-            str(n) for n, column in side.items() if column.dtype.kind == "M" and _is_time(column)
-        ]
+        times = self._list_side_times(rows)
+        tables = _Tables(rows, self._files[filename].frame, filename)
+        dates = _list_dates(tables.side)
         if not (lookup and times and dates and rows[times[0]].dtype.kind == "M"):
             return lookup
         if not rows.duplicated(lookup.on).any():  # Such as the return of an order.
             return None
-        for name in set(dates) & set(_list_side_times(side)):
-            lookup_times = _get_first_times(rows, lookup, side, to_time_numbers(side[name]))
-            if (lookup_times > get_side_times(rows, times)).any():
+        for name in self._list_side_times(tables.side[dates]):
+            side_times = to_time_numbers(tables.side[name])
+            ages = tables.measure_ages(lookup.key_pairs, get_side_times(rows, times), side_times)
+            if (ages < 0).any():
                 self._reasons[filename] = f"its {name} is later than its rows in {parent.file}"
                 return None
         return lookup
 
-    def _list_foreign_names(self, filename: str) -> set[str]:
-        """Return the ids that other side tables name and train does not: keys of other entities."""
-        frames = [file.frame for name, file in self._files.items() if name != filename]
-        return {
-            name
-            for frame in frames
-            for name in _list_named_ids(frame)
-            if frame[name].is_unique
-            and frame.columns[0] == name
-            and len(frame) != len(self._rows.table)
-        }
+    def _list_split_times(self) -> list[str]:
+        """Return the rows' dates, and numbers with a time in their names, that test continues."""
+        is_test = self._rows.is_test
+        return [
+            str(name)
+            for name, column in self._rows.table.items()
+            if _is_named_time(column, any) and is_test_later(column[~is_test], column[is_test])
+        ]
+
+    def _is_time(self, column: pd.Series) -> bool:
+        """Return whether a column is a time. Its values tell `order_day` from `wait_time`."""
+        if _is_named_time(column, all) or not _is_named_time(column, any):
+            return _is_named_time(column, all)
+        return any(_has_same_scale(self._rows.table[n], column) for n in self._list_split_times())
+
+    def _list_side_times(self, side: pd.DataFrame, keys: Sequence[str] = ()) -> list[str]:
+        """Return the dates that nearly every row has, or else such numeric times, except `keys`."""
+        times = [
+            str(name)
+            for name, column in side.items()
+            if name not in keys and self._is_time(column)
+            if column.isna().mean() <= MAX_MISSING_FRACTION
+        ]
+        return _list_dates(side[times]) or times
 
     def _find_row_time(self, side_times: pd.DataFrame, filename: str | None = None) -> str | None:
         """Return the rows' own time. With a `filename`, record if it is ambiguous."""
         table = self._rows.table
-        is_test = self._rows.is_test
-        has_dates = any(column.dtype.kind == "M" for _, column in side_times.items())
+        has_dates = bool(_list_dates(side_times))
         names = [
             str(name)
             for name, column in table.items()
-            if _is_time(column) and (column.dtype.kind == "M") == has_dates
+            if (column.dtype.kind == "M") == has_dates and self._is_time(column)
         ]
         folds = self._settings.folds
         if folds and folds.kind == "time" and folds.column in names and has_dates:
             return folds.column
-        later = [n for n in names if is_test_later(table[n][~is_test], table[n][is_test])]
+        later = [name for name in self._list_split_times() if name in names]
         own = [name for name in names if name in self._own_names]
         shared = [name for name in names if resolve_column_name(name, side_times.columns)]
         if not has_dates:
             own = [name for name in shared if table[name].nunique() > MAX_PHASE_COUNT]
             later = [name for name in later if name in shared] or [
-                name for name in later if _has_similar_range(table[name], side_times.iloc[:, 0])
+                name for name in later if _has_same_scale(table[name], side_times.iloc[:, 0])
             ]
         names = [name for name in later if name in self._own_names] or later or own
         names = [name for name in names if name in shared] or names
-        if len(names) > 1 and later:  # The earliest of them is the safe cutoff.
-            return min(names, key=lambda name: np.nanmean(to_time_numbers(table[name])))
-        if len(names) > 1 and filename:
+        if len(names) > 1 and not later:
+            if not filename:
+                return None
             self._ambiguities.append(
                 f"{filename} has times, and a row's own time could be {' or '.join(names)}."
             )
-            return names[0]
-        return names[0] if len(names) == 1 else None
+        # The earliest of them is the safe cutoff.
+        return min(names, key=lambda name: np.nanmean(to_time_numbers(table[name])), default=None)
 
     def _limit_lookup(self, join: JoinSettings) -> JoinSettings:
         """Hide what a table with one row per key says about the time after a row's own."""
@@ -491,69 +533,47 @@ class _JoinInference:
         side = tables.side
         names = join.columns or [str(name) for name in side if name not in join.side_keys]
         names = [name for name in names if name in side]
-        dates = [name for name in names if side[name].dtype.kind == "M" and _is_time(side[name])]
+        dates = _list_dates(side[names])
         row_time = self._find_row_time(side[dates], join.file) if dates else None
         if row_time is None or row_time not in self._own_names or row_time in join.on:
             return join
-        row_times = to_time_numbers(tables.rows[row_time])
-        later = [
-            name
-            for name in dates
-            if (
-                _get_first_times(
-                    self._rows.table, join, side, np.floor(to_time_numbers(side[name]))
-                )
-                > row_times
-            ).any()
-        ]
+        measure_ages = partial(
+            tables.measure_ages, join.key_pairs, to_time_numbers(tables.rows[row_time])
+        )
+        is_later = {name: measure_ages(np.floor(to_time_numbers(side[name]))) < 0 for name in dates}
+        later = [name for name in dates if is_later[name].any()]
         if not later:
             return join
         # The earliest complete date says when a side row was recorded. Others, such as a closing
         # date, are only attributes.
-        times = sorted(_list_side_times(side[dates]), key=lambda name: side[name].mean())[:1]
+        times = sorted(self._list_side_times(side[dates]), key=lambda name: side[name].mean())[:1]
         if set(times) & set(later) or later == names:
-            first_times = _get_first_times(
-                self._rows.table, join, side, get_side_times(side, times or later)
-            )
-            if not (first_times < row_times).any():
-                self._note_late_rows(join, later, row_time)
-                return join.model_copy(update={"time": []})
-            return join.model_copy(update={"time": times or later, "row_time": row_time})
+            limited = self._add_cutoff(join, side, times or later, row_time)
+            return limited or join.model_copy(update={"time": []})
+        is_test = self._rows.is_test
+        for name in later:  # The other columns were then recorded after many training rows.
+            if is_later[name].mean() > MIN_EARLIER_FRACTION and not is_later[name][is_test].any():
+                self._note_future(f"{name} of {join.file} is later than {row_time} only in train")
         return join.model_copy(update={"columns": [name for name in names if name not in later]})
 
 
-def _get_first_times(
-    rows: pd.DataFrame, join: JoinSettings, side: pd.DataFrame, side_times: Array
-) -> Array:
-    """Return the earliest of the `side_times` of each row's key, or NaN."""
-    codes, side_codes = encode_keys(rows[join.on], side[join.side_keys])
-    first_times = pd.Series(side_times).groupby(side_codes).min().drop(-1, errors="ignore")
-    return first_times.reindex(codes).to_numpy()
-
-
-def _is_time(column: pd.Series) -> bool:
-    """Return whether a column holds dates other than of birth, or numbers named as a time."""
-    name = str(column.name)
+def _is_named_time(column: pd.Series, quantifier: Callable[[list[bool]], bool]) -> bool:
+    """Return whether a column has dates other than of birth, or `all` or `any` words of time."""
+    words = split_words(str(column.name))
     if column.dtype.kind == "M":
-        return not _BIRTH_PATTERN.search(" ".join(split_words(name)))
-    words = match_time_words(name)
-    return column.dtype.kind in "iuf" and bool(words) and all(words)
+        return not _BIRTH_PATTERN.search(" ".join(words))
+    matches = match_time_words(str(column.name)) + [True] * (words[-1:] == ["at"])
+    return column.dtype.kind in "iuf" and bool(matches) and quantifier(matches)
 
 
-def _list_side_times(side: pd.DataFrame) -> list[str]:
-    """Return the dates that nearly every row has, or else the numbers named as times."""
-    times = [
-        str(name)
-        for name, column in side.items()
-        if _is_time(column) and column.isna().mean() <= MAX_MISSING_FRACTION
-    ]
-    return [name for name in times if side[name].dtype.kind == "M"] or times
+def _list_dates(frame: pd.DataFrame) -> list[str]:
+    return [str(n) for n in frame if frame[n].dtype.kind == "M" and _is_named_time(frame[n], all)]
 
 
-def _has_similar_range(first: pd.Series, second: pd.Series) -> bool:
-    """Return whether two times may have one unit: the median of one is in the other's range."""
-    return bool(second.min() <= first.median() <= second.max()) or bool(
-        first.min() <= second.median() <= first.max()
+def _has_same_scale(times: pd.Series, values: pd.Series) -> bool:
+    """Return whether numbers span the middle of the rows' `times`, and end near their end."""
+    return times.dtype.kind != "M" and bool(
+        values.min() <= times.median() <= values.max() <= 2 * times.max() - times.min()
     )
 
 
@@ -617,13 +637,12 @@ def _find_event_date(tables: _Tables, time_pairs: Key) -> Key:
     return []
 
 
-def _list_value_pairs(tables: _Tables, foreign_names: set[str]) -> Iterator[tuple[str, str]]:
+def _list_value_pairs(tables: _Tables) -> Iterator[tuple[str, str]]:
     """Yield the pairs of differently named columns that hold the same keys."""
     distinct = _find_distinct_values(tables.rows)
     for side_name, side_values in _find_distinct_values(tables.side).items():
         if resolve_column_name(side_name, distinct) and not _is_generic(side_name):
             continue
-        is_unique = len(side_values) == len(tables.side)
         for name, values in distinct.items():
             if name == side_name or (values.dtype.kind == "O") != (side_values.dtype.kind == "O"):
                 continue
@@ -634,12 +653,11 @@ def _list_value_pairs(tables: _Tables, foreign_names: set[str]) -> Iterator[tupl
             if values.dtype.kind == "O" or _names_same_entity(name, side_name):
                 yield name, side_name
                 continue
-            # Integers overlap by chance, unless their successors do not or the sets are equal.
+            # Integers overlap by chance, unless their successors do not, or long ranges are equal.
             is_sparse = 2 * (smaller + 1).isin(larger).sum() < shared_count
-            is_equal = shared_count >= (1 if is_unique else MIN_AGREEMENT) * len(larger)
-            id_count = has_id_name(name) + has_id_name(side_name)
-            is_plausible = id_count + (len(larger) > MAX_PHASE_COUNT) > 1
-            if (is_sparse or is_equal) and is_plausible and side_name not in foreign_names:
+            is_equal = shared_count >= MIN_AGREEMENT * len(larger) and smaller.max() == larger.max()
+            is_named = has_id_name(name) or has_id_name(side_name)
+            if (is_sparse or is_equal) and is_named and len(larger) > MAX_PHASE_COUNT:
                 yield name, side_name
 
 
@@ -647,5 +665,5 @@ def _find_distinct_values(frame: pd.DataFrame) -> dict[str, pd.Index]:
     return {
         str(name): pd.Index(column.dropna().unique())
         for name, column in frame.items()
-        if column.dtype.kind in "Oiuf" and _may_be_key(column) and not _is_time(column)
+        if column.dtype.kind in "Oiuf" and _may_be_key(column) and not _is_named_time(column, all)
     }

@@ -203,7 +203,8 @@ class SideTable:
             columns.update(to_frame(taken).items())
         if self.aggregates:
             results = compute_aggregates(self.aggregates, match.history, self._get_values(match))
-            columns |= {item: pd.Series(array[match.indices]) for item, array in results.items()}
+            indices = match.distinct_rows.inverse_indices
+            columns |= {item: pd.Series(array[indices]) for item, array in results.items()}
         if self.is_stale:
             columns[STALENESS] = pd.Series(match.times - match.cutoffs, dtype=np.float32)
         return columns
@@ -260,21 +261,15 @@ class _Match:
 
     @cached_property
     def history(self) -> History:
-        rows = self._distinct_rows[0]
+        rows = self.distinct_rows.indices
         cutoffs = None if self.cutoffs is None else self.cutoffs[rows]
         return History(self.side_keys, self.side_times, self.keys[rows], cutoffs)
 
-    @property
-    def indices(self) -> Array:
-        """Each row's index among the rows of `history`."""
-        return self._distinct_rows[1]
-
     @cached_property
-    def _distinct_rows(self) -> tuple[Array, Array]:
+    def distinct_rows(self) -> Any:
         """One row for each key and cutoff, in their order, and each row's index among those."""
         ranks = 0 if self.cutoffs is None else np.unique_inverse(self.cutoffs).inverse_indices
-        distinct = np.unique_all(self.keys * len(self.keys) + ranks)
-        return distinct.indices, distinct.inverse_indices
+        return np.unique_all(self.keys * len(self.keys) + ranks)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from oofkit.competition.profiles import (
     has_id_name,
     is_placeholder,
     is_test_later,
+    match_time_words,
 )
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError
@@ -54,6 +55,21 @@ def find_leaking_columns(profiles: Collection[ColumnProfile]) -> dict[str, str]:
         if has_real_test and column.missing_fraction**test_count < SIGNIFICANCE_LEVEL:
             reasons[column.name] = "empty in test"
     return reasons
+
+
+def is_placeholder_in_test(column: ColumnProfile, keys: pd.DataFrame) -> bool:
+    """Return whether one value fills test, although no comparable stretch of train is constant.
+
+    `keys` has the training rows' join keys. In their order, with times first, a season or an
+    attribute of one store has long runs.
+    """
+    if column.test.nunique() != 1 or column.distinct_count <= 1:
+        return False
+    times = [n for n in keys if keys[n].dtype.kind == "M" or any(match_time_words(str(n)))]
+    order = keys.sort_values(list(dict.fromkeys([*times, *keys]))).index
+    codes = pd.factorize(column.train[order].dropna())[0]
+    run_lengths = np.diff(np.flatnonzero(np.diff(codes, prepend=-1, append=-1)))
+    return bool(2 * run_lengths.max() < min(column.test.count(), len(codes)))
 
 
 def _is_row_counter(column: ColumnProfile) -> bool:

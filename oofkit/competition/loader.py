@@ -20,7 +20,11 @@ from oofkit.competition.files import (
 from oofkit.competition.folds import FoldAssigner, ValidationScheme
 from oofkit.competition.ids import RequestedRows, join_ids, read_requested_rows
 from oofkit.competition.joins import TrainingRows
-from oofkit.competition.leakage import find_leaking_columns, select_original_rows
+from oofkit.competition.leakage import (
+    find_leaking_columns,
+    is_placeholder_in_test,
+    select_original_rows,
+)
 from oofkit.competition.profiles import Profiles, profile_columns
 from oofkit.competition.readers import (
     MARKER_COLUMN_SUFFIX,
@@ -37,7 +41,7 @@ from oofkit.competition.submission_schema import (
     build_submission_schema,
     list_predicted_columns,
 )
-from oofkit.competition.tables import build_table
+from oofkit.competition.tables import RowParser, build_table
 from oofkit.competition.targets import (
     TargetContext,
     Targets,
@@ -115,7 +119,9 @@ class CompetitionLoader:
         known_count = len(y) + len(inputs.test_ids)
         train_only = [name for name in inputs.columns if not inputs.sources[1].column_names[name]]
         profiles = profile_columns(table.iloc[:known_count].drop(columns=train_only), y)
-        profiles, leak_notes = _exclude_leaking_columns(profiles, settings)
+        profiles, leak_notes = _exclude_leaking_columns(
+            profiles, settings, table[: len(y)], row_parser
+        )
         # A growing count would pass for a time, and a key's mean for a group.
         aggregate_names = row_parser.aggregate_names
         evidence = {name: profiles[name] for name in profiles if name not in aggregate_names}
@@ -350,12 +356,19 @@ def _resolve_column_settings(settings: Settings, columns: Collection[str]) -> Se
     return settings.model_copy(update=values)
 
 
-def _exclude_leaking_columns(profiles: Profiles, settings: Settings) -> tuple[Profiles, list[str]]:
+def _exclude_leaking_columns(
+    profiles: Profiles, settings: Settings, train: pd.DataFrame, row_parser: RowParser
+) -> tuple[Profiles, list[str]]:
     """Return the profiles of the columns that models may see, and notes on the others."""
     exempt = {settings.id, *settings.keep, *settings.drop}
     if settings.folds and settings.folds.kind == "time":
         exempt.add(settings.folds.column)
     reasons = find_leaking_columns([profiles[name] for name in profiles if name not in exempt])
+    for side in row_parser.side_tables:
+        keys = train[list(dict.fromkeys(side.key_names))]
+        for name in side.output_names.values() if side.settings.aggregates == "all" else ():
+            if name not in exempt and is_placeholder_in_test(profiles[name], keys):
+                reasons[name] = "constant in test"
     notes = [
         f"Excluded {format_list((n for n in reasons if reasons[n] == reason), 12)}: {reason}. "
         "`keep` overrides this."

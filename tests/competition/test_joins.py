@@ -448,6 +448,76 @@ def test_inference_leaves_a_doubtful_table_and_says_why(side, reason):
     assert reason in get_summary(workspace)
 
 
+def test_inference_leaves_a_table_that_covers_train_and_little_of_test():
+    rows = make_rows(user_id=[*range(60), 0, 1, *range(100, 118)])
+    outcomes = pd.DataFrame({"user_id": range(60), "refund": rows.y[:60] + rows.x[:60] / 2})
+    workspace = create_workspace(rows, outcomes=outcomes)
+    assert read_joins(workspace) is None
+    assert "its user_id matches 100% of train and 10% of test" in get_summary(workspace)
+
+
+def test_inference_does_not_match_two_row_counters():
+    rows = make_rows().assign(id=np.random.default_rng(0).permutation(80))
+    workspace = create_workspace(
+        rows, parts=pd.DataFrame({"id": range(30), "mass": np.sin(range(30))})
+    )
+    assert read_joins(workspace) is None
+    assert "its id numbers its own rows" in get_summary(workspace)
+
+
+@pytest.mark.parametrize(("count", "is_joined"), [(10, False), (80, True)])
+def test_inference_matches_differently_named_ids_only_in_long_equal_ranges(count, is_joined):
+    rows = make_rows(user_id=np.arange(80) * 7 % count).assign(id=range(1000, 1080))
+    side = pd.DataFrame({"client_no": range(count), "size": np.sin(range(count))})
+    assert ("size" in create_workspace(rows, side=side).competition.table) == is_joined
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+@pytest.mark.parametrize("key", ["id", "date"])
+def test_joined_target_with_a_placeholder_in_test_is_excluded(key, repeats):
+    rows = make_rows(date=pd.date_range(START, periods=80))
+    side = rows[[key]].assign(is_lost=rows.y.where(rows.index < 60, 0), is_winter=rows.index < 30)
+    side = pd.concat([side] * repeats)
+    workspace = create_workspace(rows, status=side)
+    names = workspace.competition.table.columns
+    assert not names.str.contains("is_lost").any()
+    assert "is_winter" in names
+    assert "constant in test" in get_summary(workspace)
+    kept = create_workspace(rows, 'keep = ["is_lost"]', status=side)
+    assert "is_lost" in kept.competition.table
+
+
+@pytest.mark.parametrize(
+    ("name", "side_name"),
+    [("day", "order_day"), ("event_ts", "event_ts"), ("snapshot_time", "created_at")],
+)
+def test_inference_finds_a_cutoff_between_numeric_times_of_any_time_name(name, side_name):
+    rows, events = make_customers()
+    rows[name] = (rows.pop("date") - START).dt.days
+    events[side_name] = (events.pop("paid_at") - START).dt.days
+    events["wait_time"] = np.arange(len(events)) % 7
+    (join,) = read_joins(create_workspace(rows, events=events))
+    assert join == {"file": "events.csv", "on": "customer_id", "time": side_name, "row_time": name}
+
+
+def test_inference_with_dates_and_numeric_side_times_stops():
+    rows, events = make_customers()
+    events["timestamp"] = (events.pop("paid_at") - START).dt.total_seconds()
+    with pytest.raises(OofkitError, match=r"timestamp of events\.csv cannot be compared with date"):
+        read_joins(create_workspace(rows, events=events))
+
+
+def test_inference_with_attributes_recorded_at_the_end_of_train_stops():
+    rows, _ = make_customers()
+    last_dates = rows[:60].groupby("customer_id").date.max()
+    customers = last_dates.rename("last_order").reset_index().assign(joined=START, spent=range(10))
+    with pytest.raises(OofkitError, match=r"last_order of customers\.csv is later") as error:
+        read_joins(create_workspace(rows, customers=customers))
+    lines = str(error.value).partition("\n")[2]
+    table = create_workspace(rows, lines, customers=customers).competition.table
+    assert [*table][-2:] == ["joined", "spent"]
+
+
 @pytest.mark.parametrize("line", ["join = []", 'join = [{ file = "b.csv", on = "id" }]'])
 def test_join_line_added_after_inference_replaces_the_inferred_one(line):
     tables = {name: pd.DataFrame({"id": range(80), name: np.sin(range(80))}) for name in "ab"}
