@@ -95,15 +95,21 @@ _TWO_PART = {"target_transform": "two-part"}
 _COX = {"target_transform": "cox"}
 _AFT = {"target_transform": "aft"}
 _SHALLOW = {"max_depth": 4, "colsample_bytree": 0.4, "min_child_weight": 10}
+_FEW_LEAVES = _ENCODED | {
+    "num_leaves": 12,
+    "min_data_in_leaf": 30,
+    "feature_fraction": 0.3,
+    "learning_rate": 0.08,
+    "bagging_freq": 0,
+}
+_SMALL_MLP = _LARGE_MLP | {"width": 64, "depth": 2, "knots": 4}
 _TWO_PART_SPECS = [
+    CandidateSpec("lightgbm-two-part", "lightgbm", "plain", 0.6, _FEW_LEAVES, _TWO_PART),
+    CandidateSpec("splines-two-part", "splines", "plain", 0.2, {}, _TWO_PART),
     CandidateSpec(
-        "lightgbm-two-part", "lightgbm", "plain", 0.9, _RANDOM | {"learning_rate": 0.06}, _TWO_PART
+        "catboost-two-part", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _TWO_PART
     ),
-    CandidateSpec("mlp-two-part", "mlp", "plain", 1.6, {}, _TWO_PART),
-    CandidateSpec(
-        "catboost-two-part", "catboost", "plain", 1.4, _CATBOOST | {"rsm": 0.3}, _TWO_PART
-    ),
-    CandidateSpec("xgboost-two-part", "xgboost", "plain", 0.9, _SHALLOW, _TWO_PART),
+    CandidateSpec("mlp-two-part", "mlp", "plain", 0.6, _SMALL_MLP, _TWO_PART),
 ]
 _LIKELIHOOD_SPECS = [
     CandidateSpec("catboost-aft", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _AFT),
