@@ -124,18 +124,21 @@ class Table:
         return (seconds + sum(map(self.encoder_seconds.get, encoders))) / self.median_seconds
 
     def evaluate_order(self, order: tuple[str, ...]) -> list[float]:
-        """Return the regret of the longest prefix that fits each of `BUDGETS`."""
-        prefixes = [order[:count] for count in range(len(order) + 1)]
-        return [
-            self.compute_regret([p for p in prefixes if self.compute_cost(p) <= budget][-1])
-            for budget in BUDGETS
-        ]
+        """Return the regret in each of `BUDGETS`. Like a search, it skips what does not fit."""
+        regrets = []
+        for budget in BUDGETS:
+            names: tuple[str, ...] = ()
+            for name in order:
+                if self.compute_cost((*names, name)) <= budget:
+                    names = (*names, name)
+            regrets.append(self.compute_regret(names))
+        return regrets
 
 
 def choose_order(tables: list[Table], max_count: int = len(POOL)) -> tuple[str, ...]:
-    """Start with the most accurate booster, and add the candidate with the most gain per second."""
+    """Start with the best booster for a short time, and add what has the most gain per second."""
     boosters = [(name,) for name in POOL if POOL[name].model == FIRST_MODEL]
-    order = min(boosters, key=lambda names: sum(t.compute_regret(names) for t in tables))
+    order = min(boosters, key=lambda names: sum(t.evaluate_order(names)[0] for t in tables))
 
     def compute_rate(name: str) -> float:
         extended = (*order, name)

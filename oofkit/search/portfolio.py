@@ -24,6 +24,7 @@ LARGE_TABLE_ROWS = 10_000  # From here, boosters lead the kernel methods.
 MAX_LOCAL_MODEL_ROWS = 40_000  # Beyond this, the small tables' other models are too slow to pay.
 MIN_MANY_OUTPUTS = 10  # A booster grows a tree for each, so joint models are much cheaper.
 MIN_WIDE_COLUMNS = 500  # Binning alone then takes longer than a linear model.
+MAX_WIDE_ROWS_PER_COLUMN = 20  # With more, flexible models lead the penalized linear ones.
 SCREENED_COLUMNS = 100  # Few enough for ridge to fit at once.
 LEADING_COUNT = 5  # These give most of the measured gain. Unmeasured families then alternate.
 SECONDARY_RANK = 10
@@ -194,9 +195,12 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
             specs[1:1] = _ID_SPECS
         else:
             specs.insert(SECONDARY_RANK, _ID_CATBOOST_SPEC)
-    if profile.output_count >= MIN_MANY_OUTPUTS:
+    if profile.output_count >= MIN_MANY_OUTPUTS and is_large:
+        specs[LEADING_COUNT:LEADING_COUNT] = _MANY_OUTPUT_SPECS
+        specs.insert(0, next(spec for spec in specs if spec.model == "mlp"))
+    elif profile.output_count >= MIN_MANY_OUTPUTS:
         specs[:0] = _MANY_OUTPUT_SPECS
-    if profile.column_count >= MIN_WIDE_COLUMNS:
+    if profile.column_count >= max(MIN_WIDE_COLUMNS, profile.row_count / MAX_WIDE_ROWS_PER_COLUMN):
         # One model for a few informative columns, and one for many weak ones.
         penalty = {"alpha": profile.column_count}
         specs[:0] = [
