@@ -138,7 +138,10 @@ class ContextCache:
         paths = self._paths
         if self._metric or self._context:
             return self.load().store
-        return StoredContext.read(paths).open_store(paths, RecipeDigests.compute(paths))
+        stored = StoredContext.read(paths)
+        if stored.reader_digest != compute_reader_digest():  # Saved models may need a refit.
+            return None
+        return stored.open_store(paths, RecipeDigests.compute(paths))
 
     def read_store(self) -> predictions.PredictionStore:
         """Return the store of the data as it reads now, without running recipe.py."""
