@@ -16,9 +16,10 @@ from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.tables import NewRows, RowParser
 from oofkit.competition.times import find_unvalidated_terms
-from oofkit.errors import format_list
+from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan, Evaluator
 from oofkit.hashing import compute_digest, digest_bytes
+from oofkit.paths import SETTINGS_FILENAME
 
 
 def summarize_competition(
@@ -88,6 +89,8 @@ class Competition:
         The targets of the original rows.
     label_columns : dict of str to ndarray of shape (train rows + original rows,)
         The columns from which a task derives its labels, such as a time and an event.
+    auxiliary_columns : dict of str to ndarray of shape (train rows + original rows,)
+        The columns of the setting `auxiliary`, which are missing in the original rows.
     rows_key : str
         A digest of the ids and the targets.
     row_parser : RowParser
@@ -105,6 +108,7 @@ class Competition:
     submission_schema: SubmissionSchema
     original_y: Array
     label_columns: dict[str, Array]
+    auxiliary_columns: dict[str, Array]
     rows_key: str
     row_parser: RowParser
     notes: list[str]
@@ -184,6 +188,16 @@ class Competition:
             len(self.test_ids),
             self.notes,
         )
+
+    def get_column(self, name: str) -> Array:
+        """Return one of `label_columns` or `auxiliary_columns`, or raise."""
+        columns = self.auxiliary_columns | self.label_columns
+        if name not in columns:
+            raise OofkitError(
+                f"{name!r} is not an auxiliary column. Add it to `auxiliary` in "
+                f"{SETTINGS_FILENAME}, which has {self.settings.auxiliary}."
+            )
+        return columns[name]
 
     def parse_rows(self, source: pd.DataFrame | Path) -> NewRows:
         """Give new rows the types, category spellings and joins of the training data.

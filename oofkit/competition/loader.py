@@ -165,6 +165,9 @@ class CompetitionLoader:
             inputs.metric, validation.targets, y, validation.cv_plan, weights, columns
         )
         evaluator.validate()
+        auxiliary_columns = _read_columns(
+            settings.auxiliary, inputs.sources[0], is_labeled, settings
+        )
         self._fold_assigner = assigner
         original_mask, original_notes = select_original_rows(
             table, feature_names, len(original_y), validation.cv_plan, settings
@@ -185,6 +188,10 @@ class CompetitionLoader:
                     values, targets.original_columns[name][is_original_labeled][original_mask]
                 ]
                 for name, values in label_columns.items()
+            },
+            auxiliary_columns={
+                name: pd.Series(values).reindex(range(len(y) + original_mask.sum())).to_numpy()
+                for name, values in auxiliary_columns.items()
             },
             rows_key=rows_key,
             row_parser=row_parser,

@@ -190,6 +190,7 @@ class Settings(_StrictModel):
     event: str | None = Field(
         None, description="For a time to an event: 1 where it was observed, 0 where censored"
     )
+    auxiliary: Names = Field([], description="Columns for a candidate's auxiliary target or subset")
     task: Literal[*TASKS] | None = Field(  # type: ignore[valid-type]
         None, description="Follows from the metric and the target"
     )

@@ -157,12 +157,12 @@ def _match_requested_columns(rows: RequestedRows) -> list[str]:
 
 
 def _exclude_declared_columns(names: list[str], settings: Settings) -> list[str]:
-    """Omit the columns of folds, weights and events, unless no other remains."""
+    """Omit the columns of folds, weights, events and auxiliary targets, unless no other remains."""
     return [
         name
         for name in names
         if not _FOLD_NAME_PATTERN.fullmatch(normalize_name(name))
-        and not resolve_column_name(name, settings.train_columns)
+        and not resolve_column_name(name, [*settings.train_columns, *settings.auxiliary])
         and name != settings.event
     ] or names
 

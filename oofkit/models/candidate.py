@@ -9,6 +9,8 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 import oofkit.features
 from oofkit.errors import OofkitError
 from oofkit.features import Features, clone_estimator
@@ -19,6 +21,8 @@ from oofkit.models.sklearn_adapter import EstimatorAdapter
 from oofkit.models.zoo import MODELS, find_model
 from oofkit.store import Fingerprint, get_library_version, validate_record_name
 from oofkit.tasks import LearningTask
+from oofkit.tasks.auxiliary import AuxiliaryTransform
+from oofkit.tasks.target_transforms import TargetTransform
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,11 @@ class Candidate:
         Fit the target on a log scale, whatever the metric.
     target_transform : {"two-part", "cox", "aft"}, optional
         For a survival target, what the model is fitted on. By default a risk score.
+    auxiliary_target : str, optional
+        A numeric column of the setting `auxiliary`, which is fitted in place of the target. Each
+        fold then maps its predictions linearly to the target's scale.
+    subset : mapping, optional
+        Fit only the training rows in which these `auxiliary` columns have these values.
     pseudo_labels : bool, default=False
         Fit each fold again, with the test rows added under the labels that its first fit predicts.
     seconds : float, optional
@@ -79,6 +88,8 @@ class Candidate:
     refit: bool | float = False
     log_target: bool = False
     target_transform: str | None = None
+    auxiliary_target: str | None = None
+    subset: Mapping[str, Any] | None = None
     pseudo_labels: bool = False
     seconds: float | None = None
     reference: bool = False
@@ -113,6 +124,24 @@ class Candidate:
     def takes_frame(self) -> bool:
         """Whether the model selects or encodes columns itself, and so needs the raw DataFrame."""
         return sklearn_adapter.takes_frame(self.model)
+
+    @property
+    def auxiliary_columns(self) -> list[str]:
+        """The columns of train that `auxiliary_target` and `subset` read."""
+        return [*filter(None, [self.auxiliary_target]), *(self.subset or ())]
+
+    def find_transform(self, task: LearningTask) -> TargetTransform | None:
+        """Return what replaces the labels of `task`, if anything does."""
+        if self.target_transform:
+            return task.find_target_transform(self.target_transform)
+        if self.auxiliary_columns and task.key_columns:
+            raise OofkitError(
+                "auxiliary_target and subset do not apply to a forecast, whose models read the "
+                "target's whole history. Omit them."
+            )
+        if self.auxiliary_columns:
+            return AuxiliaryTransform(self.auxiliary_target, self.subset or {})
+        return None
 
     def to_json(self) -> dict[str, Any] | None:
         """Return the JSON form, or None if there is user code or a value that JSON would change."""
@@ -165,10 +194,15 @@ class Candidate:
             )
         if self.start_from:
             find_model(self.start_from)
-        if self.target_transform and self.pseudo_labels:
+        label_options = {
+            "target_transform": self.target_transform,
+            "auxiliary_target or subset": self.auxiliary_columns,
+            "pseudo_labels": self.pseudo_labels,
+        }
+        if len(names := [name for name, value in label_options.items() if value]) > 1:
             raise OofkitError(
-                "pseudo_labels cannot be combined with target_transform, because a prediction is "
-                f"not a label of {self.target_transform}. Omit one."
+                f"{names[0]} cannot be combined with {names[1]}, because each decides the labels "
+                "that the model is fitted on. Omit one."
             )
 
     def compute_fingerprint(self, root: Path) -> Fingerprint:
@@ -184,6 +218,8 @@ class Candidate:
         fingerprint.add("pseudo-labels", self.pseudo_labels)
         if self.target_transform:
             fingerprint.add("target transform", self.target_transform)
+        if self.auxiliary_columns:
+            fingerprint.add("auxiliary", (self.auxiliary_target, self.subset))
         fingerprint.add("subsample", (self.max_rows, self.max_columns))
         fingerprint.add("fit parameters", json.dumps(self.fit_params, sort_keys=True, default=repr))
         for label, name in (("model class", self.model), ("base model class", self.start_from)):
@@ -210,6 +246,12 @@ class Candidate:
                 raise OofkitError(f"{name} must be an integer, {minimum} or more; got {value!r}.")
         if not isinstance(self.params, Mapping):
             raise OofkitError(f"params must be a dict; got {self.params!r:.60}.")
+        subset = {} if self.subset is None else self.subset
+        if not isinstance(subset, Mapping) or not all(map(np.isscalar, subset.values())):
+            raise OofkitError(
+                f"subset must map each column to one value, as {{'event': 1}} does; "
+                f"got {self.subset!r:.60}."
+            )
         if not (isinstance(self.refit, Real) and 0 <= float(self.refit) <= 1):
             raise OofkitError(f"refit must be a bool or from 0 to 1; got {self.refit!r}.")
         seconds: Any = self.seconds

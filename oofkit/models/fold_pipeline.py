@@ -26,6 +26,7 @@ from oofkit.models.candidate import Candidate
 from oofkit.models.sklearn_adapter import references_column
 from oofkit.tasks import LearningTask, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
+from oofkit.tasks.target_transforms import TargetTransform
 
 type ModelInput = FeatureMatrix | pd.DataFrame
 type EffectiveParams = Mapping[str, Mapping[str, Any]]
@@ -206,7 +207,10 @@ class TargetModel:
 
 
 class TransformedTargetModel:
-    """One `TargetModel` for each part of the candidate's `target_transform`."""
+    """One `TargetModel` for each part of a transform."""
+
+    def __init__(self, transform: TargetTransform) -> None:
+        self._transform = transform
 
     def fit(
         self,
@@ -217,13 +221,12 @@ class TransformedTargetModel:
         label: str,
     ) -> None:
         """Fit the parts, as `TargetModel.fit` does."""
-        transform = context.task.find_target_transform(candidate.target_transform or "")
-        parts = transform.split_target(target)
+        parts = self._transform.split_target(target)
         context.remaining_fit_count += (len(parts) - 1) * candidate.seeds
         self._models = [TargetModel() for _ in parts]
         for index, (model, (rows, labels)) in enumerate(zip(self._models, parts, strict=True)):
             model.fit(candidate, take_input_rows(X, rows), labels, context, f"{label}-part-{index}")
-        self._combine = transform.fit_combiner(
+        self._combine = self._transform.fit_combiner(
             target, lambda rows: self._predict_parts(take_input_rows(X, rows))
         )
 
@@ -437,6 +440,7 @@ class FoldPipeline:
             len(target_groups) * candidate.seeds * (1 + candidate.pseudo_labels)
         )
         context.predicted_row_count = len(fold.rows.stored_indices) - len(fold.y)
+        transform = candidate.find_transform(context.task)
         self._stages = []
         outputs = []
         for indices in target_groups:
@@ -450,7 +454,7 @@ class FoldPipeline:
                 take_input_rows(model_input, target.rows),
                 [encoding.columns for encoding in target_encodings],
             )
-            model = TransformedTargetModel() if candidate.target_transform else TargetModel()
+            model = TransformedTargetModel(transform) if transform else TargetModel()
             X_train = take_input_rows(X, slice(len(labels.y)))
             X_predict = take_input_rows(X, slice(len(labels.y), None))
             model.fit(candidate, X_train, labels, context, f"target-{indices[0]}")
@@ -528,7 +532,7 @@ def _group_targets(candidate: Candidate, fold: FoldInput) -> list[list[int]]:
     is_joint = (
         len(indices) > 1
         and not candidate.is_adapted(targets[0].task)
-        and not candidate.pseudo_labels
+        and not (candidate.pseudo_labels or candidate.auxiliary_columns)
         and not (candidate.feature_steps.encoders or candidate.start_from or candidate.log_target)
         and candidate.create_model(FitOptions()).accepts_multiple_targets
         and all(_can_fit_jointly(targets[index], targets[indices[0]]) for index in indices)

@@ -8,6 +8,7 @@ those columns, and not the scores.
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import itemgetter
 from typing import Any, ClassVar, override
 
 import numpy as np
@@ -22,13 +23,12 @@ from oofkit.tasks.learning_tasks import (
     ValueTask,
 )
 from oofkit.tasks.objectives import Logistic, Objective, SquaredError
-from oofkit.tasks.target_transforms import TargetPart, TargetTransform
+from oofkit.tasks.target_transforms import TargetPart, TargetTransform, fit_scale
 
 TIME_COLUMN = "time"
 EVENT_COLUMN = "event"
 STRATUM_COUNT = 5  # Balances early and late events, and leaves a small table several rows in each.
 MIN_STRATUM_ROWS = 20  # Twice the folds of the usual schemes, so that each fold has every stratum.
-MAX_CALIBRATION_ROWS = 5000  # Ample for a slope and an intercept.
 
 
 def encode_time_order(times: Array, events: Array) -> Array:
@@ -82,20 +82,12 @@ class Cox(CensoredLikelihood):
 
 @dataclass(frozen=True)
 class AcceleratedFailureTime(CensoredLikelihood):
-    """A log-normal time. The prediction is the negated mean of its logarithm."""
-
-    @override
-    def from_margin(self, margin: Array) -> Array:
-        return -margin
+    """A log-normal time. The prediction is the mean of its logarithm."""
 
     @staticmethod
     def get_bounds(y: Array, unbounded: float) -> tuple[Array, Array]:
         """Return the times' lower and upper bounds. The latter is `unbounded` if censored."""
         return np.abs(y), np.where(y > 0, y, unbounded)
-
-
-def _apply_line(slope: float, intercept: float, predictions: list[Array]) -> Array:
-    return slope * predictions[0] + intercept
 
 
 def _mix_by_event(censored_score: float, predictions: list[Array]) -> Array:
@@ -123,12 +115,7 @@ class LikelihoodTransform(TargetTransform):
     def fit_combiner(
         self, target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
     ) -> Callable[[list[Array]], Array]:
-        rows = target.subsample_indices(MAX_CALIBRATION_ROWS)
-        (margins,) = predict_parts(rows)
-        scores = target.y[rows]
-        covariance = np.mean((margins - margins.mean()) * (scores - scores.mean()))
-        slope = max(covariance, 0) / max(margins.var(), EPSILON)
-        return partial(_apply_line, slope, scores.mean() - slope * margins.mean())
+        return fit_scale(target, predict_parts)
 
 
 @dataclass(frozen=True)
@@ -155,7 +142,7 @@ class TwoPartTransform(TargetTransform):
     ) -> Callable[[list[Array]], Array]:
         censored = target.take(target.columns[EVENT_COLUMN] == 0)
         if censored.is_empty:
-            return partial(_apply_line, 1, 0)
+            return itemgetter(0)
         return partial(_mix_by_event, float(np.average(censored.y, weights=censored.sample_weight)))
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from filelock import BaseFileLock
 
 from oofkit.arrays import Array
-from oofkit.competition import Competition
+from oofkit.competition import Competition, digest_values
 from oofkit.errors import format_list
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Task, TaskState
@@ -87,6 +87,8 @@ class CandidateRun:
         self.fingerprint = candidate.compute_fingerprint(store.paths.root)
         objectives = [(type(task), task.objective) for task in competition.evaluator.targets]
         self.fingerprint.add("objective", list(dict.fromkeys(objectives)))
+        for name in candidate.auxiliary_columns:
+            self.fingerprint.add(f"column {name}", digest_values(competition.get_column(name)))
         self.cache_key = CacheKey(store.context, self.fingerprint.components)
         self.key = restored_key or self.cache_key.digest
         self._refit_weight = float(competition.cv_plan.is_time_ordered or candidate.refit)

@@ -39,7 +39,7 @@ class Dataset:
     y : ndarray of shape (labeled_rows, targets)
         The labels of the training and original rows on the training scale; NaN where missing.
     columns : dict of str to ndarray of shape (labeled_rows,)
-        The tasks' own columns, from which each fold derives its labels.
+        The tasks' own and the auxiliary columns, from which a fold derives its labels.
     row_weight : ndarray of shape (labeled_rows,) or None
         Their weights from the settings. The positive ones have a mean of 1.
     sample_weight : ndarray of shape (labeled_rows, targets) or None
@@ -193,13 +193,14 @@ def build_dataset(
         y = np.concatenate([y, original_y])
     original_count = len(y) - len(evaluator.y)
     row_weight = _compute_row_weight(competition, original_count)
+    columns = competition.auxiliary_columns | competition.label_columns
     return Dataset(
         table=table,
         shared_pipeline=try_serialize_pipeline(pipeline, root),
         vectorizer_config=pipeline.config,
         targets=evaluator.targets,
         y=y,
-        columns={name: values[: len(y)] for name, values in competition.label_columns.items()},
+        columns={name: values[: len(y)] for name, values in columns.items()},
         row_weight=row_weight,
         sample_weight=_compute_sample_weight(evaluator.metric, y, row_weight),
         cv_plan=competition.cv_plan,
