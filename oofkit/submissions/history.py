@@ -11,10 +11,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Self, override
 
-from oofkit import store as predictions
 from oofkit.file_io import read_json, write_json
 from oofkit.formatting import Table, format_number
 from oofkit.paths import WorkspacePaths
+from oofkit.store import PredictionRecord
 
 logger = logging.getLogger("oofkit")
 
@@ -28,8 +28,8 @@ _JSON_KEYS = {"idempotency_token": "mark", "content_digest": "content", "cv_scor
 
 
 def suggest_finals(
-    records: Mapping[str, predictions.PredictionRecord], selected_name: str
-) -> list[predictions.PredictionRecord]:
+    records: Mapping[str, PredictionRecord], selected_name: str
+) -> list[PredictionRecord]:
     """Return the selected record and, if there is one, an alternative for the second final.
 
     The alternative shares the least weight with the selection, among the records that are not
@@ -54,7 +54,7 @@ def suggest_finals(
     return [selected, *(competitive or others)[:1]]
 
 
-def get_member_weights(record: predictions.PredictionRecord) -> dict[str, float]:
+def get_member_weights(record: PredictionRecord) -> dict[str, float]:
     """Return an ensemble's nonzero weights, or the whole weight on a single record."""
     weights = {name: weight for name, weight in record.weights.items() if weight}
     return weights or {record.name: 1.0}
@@ -177,7 +177,7 @@ class SubmissionHistory(list[Submission], Table):
     """
 
     standing: Standing | None = None
-    suggested_records: Sequence[predictions.PredictionRecord] = ()
+    suggested_records: Sequence[PredictionRecord] = ()
 
     @classmethod
     def read(cls, paths: WorkspacePaths) -> Self:

@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from oofkit import competition as competitions
+import oofkit.competition
+import oofkit.store
 from oofkit import forecasting, kaggle, models, search
-from oofkit import store as predictions
 from oofkit.arrays import squeeze_outputs
 from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
@@ -43,9 +43,9 @@ UNKNOWN_KEY = "edited"
 class WorkspaceContext:
     """A workspace's loaded state."""
 
-    competition: competitions.Competition
+    competition: oofkit.competition.Competition
     recipe: search.Recipe
-    store: predictions.PredictionStore
+    store: oofkit.store.PredictionStore
 
 
 class ContextCache:
@@ -72,14 +72,14 @@ class ContextCache:
         if (
             previous
             and is_same_code
-            and not predictions.list_changed_files(self._input_files, paths.root)
+            and not oofkit.store.list_changed_files(self._input_files, paths.root)
         ):
             return previous
         recipe = self.load_recipe()
         if previous and (self._metric or recipe.metric is previous.recipe.metric):
             competition = previous.competition
         else:
-            if not is_read_only and competitions.read_settings(paths).original:
+            if not is_read_only and oofkit.competition.read_settings(paths).original:
                 kaggle.download_original(paths)
             competition = self._load_competition(
                 self._metric or recipe.metric, is_read_only=is_read_only
@@ -89,11 +89,11 @@ class ContextCache:
         metric_key, metric_files = self._compute_metric_key(competition)
         context = competition.keys | {"metric": metric_key}
         recipe_key = models.fingerprint_features(recipe.features, paths.root).code_key
-        store = predictions.PredictionStore(paths, context, recipe_key)
+        store = oofkit.store.PredictionStore(paths, context, recipe_key)
         store.recipe_files = recipe.input_files
         digests = RecipeDigests.compute(paths)
         _adopt_records(store, digests, competition.evaluator)
-        predictions.rescore_external_predictions(competition, store)
+        oofkit.store.rescore_external_predictions(competition, store)
         loaded = WorkspaceContext(competition, recipe, store)
         self._context = None if is_read_only else loaded
         self._input_files = recipe.input_files | metric_files
@@ -111,10 +111,10 @@ class ContextCache:
                 "`oofkit recipe`.",
                 paths.recipe_file,
             )
-        settings = competitions.read_settings(paths)
+        settings = oofkit.competition.read_settings(paths)
         return search.Recipe.load(paths, settings, run_user_code=has_user_recipe(paths))
 
-    def open_store(self) -> predictions.PredictionStore:
+    def open_store(self) -> oofkit.store.PredictionStore:
         """Return the current store without running any code from the workspace.
 
         A definition in recipe.py that has not run yet counts as a change to the records' inputs.
@@ -127,13 +127,13 @@ class ContextCache:
         if not has_user_recipe(paths):
             return self.load(is_read_only=True).store
         if stored == StoredContext():  # A copy may omit hidden directories.
-            store = predictions.PredictionStore(paths, {})
+            store = oofkit.store.PredictionStore(paths, {})
             store.context, store.recipe_key = store.find_latest_keys(store.iterate_records())
             if store.context:
                 return store
         return self.read_store()
 
-    def find_store(self) -> predictions.PredictionStore | None:
+    def find_store(self) -> oofkit.store.PredictionStore | None:
         """Return the current store if its keys are stored, without parsing data or running code."""
         paths = self._paths
         if self._metric or self._context:
@@ -143,7 +143,7 @@ class ContextCache:
             return None
         return stored.open_store(paths, RecipeDigests.compute(paths))
 
-    def read_store(self) -> predictions.PredictionStore:
+    def read_store(self) -> oofkit.store.PredictionStore:
         """Return the store of the data as it reads now, without running recipe.py."""
         paths = self._paths
         stored = StoredContext.read(paths)
@@ -157,11 +157,11 @@ class ContextCache:
             metric_key, _ = self._compute_metric_key(competition)
         recipe_key = stored.recipe_keys.get(digests.features, UNKNOWN_KEY)
         context = competition.keys | {"metric": metric_key}
-        store = predictions.PredictionStore(paths, context, recipe_key)
+        store = oofkit.store.PredictionStore(paths, context, recipe_key)
         _adopt_records(store, digests, evaluator)
         return store
 
-    def read_competition(self) -> competitions.Competition:
+    def read_competition(self) -> oofkit.competition.Competition:
         """Return the competition without running any code from the workspace.
 
         If recipe.py defines the metric, the result cannot score.
@@ -170,17 +170,17 @@ class ContextCache:
             return self._context.competition
         if self._metric or not RecipeDigests.compute(self._paths).metric:
             return self._load_competition(self._metric, is_read_only=True)
-        loader = competitions.CompetitionLoader(self._paths, forecasting.Backtests())
+        loader = oofkit.competition.CompetitionLoader(self._paths, forecasting.Backtests())
         return loader.load_without_metric()
 
     def _load_competition(
         self, metric: Metric | None, *, is_read_only: bool
-    ) -> competitions.Competition:
+    ) -> oofkit.competition.Competition:
         paths = self._paths
         if paths.source_root_marker.exists():
             with ignore_read_only():
-                competitions.ingest_files(paths.root, paths)
-        loader = competitions.CompetitionLoader(paths, forecasting.Backtests())
+                oofkit.competition.ingest_files(paths.root, paths)
+        loader = oofkit.competition.CompetitionLoader(paths, forecasting.Backtests())
         if is_read_only:
             return loader.load(metric)
         try:
@@ -196,16 +196,16 @@ class ContextCache:
         return competition
 
     def _compute_metric_key(
-        self, competition: competitions.Competition
+        self, competition: oofkit.competition.Competition
     ) -> tuple[str, dict[str, str]]:
         """Return a key of the metric's code, columns and files, and the checksums of its files."""
         evaluator = competition.evaluator
         metric = evaluator.metric
-        fingerprint = predictions.Fingerprint(self._paths.root)
+        fingerprint = oofkit.store.Fingerprint(self._paths.root)
         fingerprint.add("metric", metric)
         if METRICS.get(metric.name) is metric and not fingerprint.modules:
             digests = [
-                competitions.digest_values(evaluator.columns[name]) for name in metric.columns
+                oofkit.competition.digest_values(evaluator.columns[name]) for name in metric.columns
             ]
             return metric.name + (compute_digest(digests) if digests else ""), {}
         # Only a call shows which files the function reads. Scoring reports a call that fails.
@@ -214,19 +214,19 @@ class ContextCache:
         decisions = (
             squeeze_outputs(target.outputs).astype(float) if is_probability else target.y.copy()
         )
-        with predictions.track_file_reads() as files, suppress(Exception):
+        with oofkit.store.track_file_reads() as files, suppress(Exception):
             target.score(decisions)
-        if checksums := predictions.select_input_files(files, self._paths):
+        if checksums := oofkit.store.select_input_files(files, self._paths):
             fingerprint.add("metric files", sorted(checksums.values()))
         if evaluator.columns:
             fingerprint.add("metric columns", evaluator.columns)
             train_path = self._paths.data_directory / str(competition.settings.train)
-            files[str(train_path)] = predictions.compute_checksum(train_path)
+            files[str(train_path)] = oofkit.store.compute_checksum(train_path)
         return fingerprint.code_digest, files
 
     def _store_keys(
         self,
-        store: predictions.PredictionStore,
+        store: oofkit.store.PredictionStore,
         digests: RecipeDigests,
         metric_files: dict[str, str],
     ) -> None:
@@ -248,7 +248,7 @@ class ContextCache:
                 reader_digest=compute_reader_digest(),
                 context=store.context,
                 metric_keys=metric_keys | {digests.metric: store.context["metric"]},
-                metric_files=predictions.select_input_files(metric_files, self._paths),
+                metric_files=oofkit.store.select_input_files(metric_files, self._paths),
             )
         if updated != stored:
             with ignore_read_only():
@@ -261,7 +261,7 @@ def upgrade_workspace(paths: WorkspacePaths, metric: Metric | None = None) -> No
         return
     from oofkit.migration.converter import convert_workspace
 
-    with ignore_read_only(), predictions.PredictionStore(paths, {}).get_lock("conversion"):
+    with ignore_read_only(), oofkit.store.PredictionStore(paths, {}).get_lock("conversion"):
         if _needs_conversion(paths):  # Another command may have held the lock.
             convert_workspace(paths, ContextCache(paths, metric).read_store)
         return
@@ -289,7 +289,7 @@ def _needs_conversion(paths: WorkspacePaths) -> bool:
 
 
 def _adopt_records(
-    store: predictions.PredictionStore, digests: RecipeDigests, evaluator: Evaluator | None
+    store: oofkit.store.PredictionStore, digests: RecipeDigests, evaluator: Evaluator | None
 ) -> None:
     adopt_records(store, digests, evaluator)
     if evaluator and store.paths.pending_scores_file.exists():
