@@ -103,7 +103,6 @@ class History:
         self.times = None if side_times is None else side_times[self.rows]
         self.starts = self._search(-np.inf)
         self.stops = self._search(np.inf if cutoffs is None else cutoffs)
-        self._window_starts: dict[float, Array] = {}
 
     def get_starts(self, recent_rows: int = 0, window: float = 0) -> Array:
         """Return the index of each row's first side row, within the limits that are not 0."""
@@ -111,9 +110,7 @@ class History:
             return np.maximum(self.starts, self.stops - recent_rows)
         if not window or self.cutoffs is None:
             return self.starts
-        if window not in self._window_starts:
-            self._window_starts[window] = self._search(self.cutoffs - window)
-        return self._window_starts[window]
+        return self._search(self.cutoffs - window)
 
     def take(self, values: Array, indices: Array, default: Any = np.nan) -> Array:
         """Return `values` at each row's index, or `default` if that is outside the row's range."""
@@ -128,11 +125,6 @@ class History:
         """Return differences from each key's first value, whose squares lose no precision, or 0."""
         first_values = pd.Series(values).groupby(self.side_keys).transform("first")
         return np.nan_to_num(values - first_values.to_numpy())
-
-    @cached_property
-    def elapsed_times(self) -> Array:
-        """Each side row's time since the first one of its key."""
-        return self.subtract_first(self.times)
 
     def _search(self, times: Array | float) -> Array:
         ranks = self._distinct_times.searchsorted(times)
@@ -187,10 +179,6 @@ class _Column:
     @cached_property
     def _is_valid(self) -> Array:
         return self.encoding[0] >= 0 if self._values.dtype.kind == "O" else ~np.isnan(self.numbers)
-
-    @cached_property
-    def _valid_rows(self) -> Array:
-        return np.flatnonzero(self._is_valid)
 
     @cached_property
     def _valid_counts(self) -> Array:
@@ -253,10 +241,11 @@ class _Column:
             case "last minus mean":
                 return self.compute("last", starts) - self.compute("mean", starts)
             case "first" | "last":
-                indices = _take_clipped(self._valid_rows, low if statistic == "first" else high - 1)
+                ranks = low if statistic == "first" else high - 1
+                indices = np.where(counts, _take_clipped(np.flatnonzero(self._is_valid), ranks), -1)
                 if self._values.dtype.kind != "O":
-                    return history.take(self.numbers, np.where(counts, indices, -1))
-                rows = history.take(history.rows, np.where(counts, indices, -1), -1)
+                    return history.take(self.numbers, indices)
+                rows = history.take(history.rows, indices, -1)
                 return self._values.array.take(rows, allow_fill=True)
             case "distinct count":
                 first_rows = np.flatnonzero(self.is_first_occurrence)
@@ -282,7 +271,7 @@ class _Column:
 
     def _compute_slopes(self, counts: Array) -> Array:
         """Return the least-squares slope over time."""
-        elapsed = self._history.elapsed_times * self._is_valid
+        elapsed = self._history.subtract_first(self._history.times) * self._is_valid
         time_sums = self._sum(elapsed)
         squares = self._sum(elapsed**2)
         variances = squares - time_sums**2 / counts
@@ -387,7 +376,10 @@ def _choose_by_level(
             variants = sums or [Aggregate("count")]
         else:
             recent = [Aggregate("fraction", recent_rows=rows) for rows in recent_counts[1:2]]
-            variants = [Aggregate("count"), *recent, Aggregate("fraction"), *sums]
+            variants = [*recent, Aggregate("fraction")]
+            # With cutoffs, a count grows over time, so that test's are larger than any in train.
+            variants.insert(0 if history.cutoffs is None else len(variants), Aggregate("count"))
+            variants += sums
         # With cutoffs, the rows of one key differ in their counts.
         support = counts.key_count if history.cutoffs is None else counts.row_count
         row_counts = counts.row_count[support >= MIN_LEVEL_SUPPORT].nlargest(count)

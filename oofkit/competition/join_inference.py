@@ -1,7 +1,7 @@
 """Find each side table's keys and time, from the names and the values of the columns."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations, islice, product
@@ -98,15 +98,11 @@ def infer_joins(
 
     `rows` are those of train and test, with the columns that both have.
     """
-    reasons = {}
-    test_files = {name: test for name in files if (test := get_test_filename(name, files))}
-    pending = []
-    for name in files:
-        if reason := _find_exclusion_reason(name, files[name].frame, rows.table, settings):
-            reasons[name] = reason
-        elif name not in test_files.values():
-            pending.append(name)
-    inference = _JoinInference(rows, files, test_files, settings)
+    find_reason = partial(_find_exclusion_reason, table=rows.table, settings=settings)
+    reasons = {name: reason for name in files if (reason := find_reason(name, files[name].frame))}
+    inference = _JoinInference(rows, {n: files[n] for n in files if n not in reasons}, settings)
+    test_files = inference.test_files
+    pending = [name for name in files if name not in (*reasons, *test_files.values())]
     # A name in both tables is the best evidence, then a second hop, and then the values alone.
     for find_joins in (inference.join_by_name, inference.join_by_hop, inference.join_by_values):
         while joined := [name for name in pending if find_joins(name)]:
@@ -128,7 +124,7 @@ def complete_declared_joins(
     """Return `settings.join`, with a time or an order for each join that says nothing of them."""
     if all(join.is_complete for join in settings.join):
         return settings.join
-    inference = _JoinInference(rows, files, {}, settings)
+    inference = _JoinInference(rows, files, settings)
     for join in settings.join:
         inference.add_declared_join(join)
     return inference.complete_joins()
@@ -159,20 +155,14 @@ def _find_exclusion_reason(
 class _JoinInference:
     """Collects joins. The columns of tables with one row per key can be keys of later ones."""
 
-    def __init__(
-        self,
-        rows: TrainingRows,
-        files: SideFiles,
-        test_files: Mapping[str, str],
-        settings: Settings,
-    ) -> None:
+    def __init__(self, rows: TrainingRows, files: SideFiles, settings: Settings) -> None:
         self.joins: list[JoinSettings] = []
+        self.lookup_joins: list[JoinSettings] = []
+        self.test_files = {name: test for name in files if (test := get_test_filename(name, files))}
         self._rows = rows
         self._own_names = list(map(str, rows.table))
         self._files = files
-        self._test_files = test_files
         self._settings = settings
-        self.lookup_joins: list[JoinSettings] = []
         self._added_count = 0
         self._reasons: dict[str, str] = {}
         self._ambiguities: list[str] = []
@@ -229,7 +219,7 @@ class _JoinInference:
         """Give each table with several rows per key the tables that describe its other ids."""
         for index, join in enumerate(self.joins):
             if not (join.join or join in self.lookup_joins):
-                names = [n for n in self._files if n not in (join.file, *self._test_files.values())]
+                names = [n for n in self._files if n not in (join.file, *self.test_files.values())]
                 lookups = (self._find_attributes(join, name) for name in names)
                 self.joins[index] = join.model_copy(update={"join": list(filter(None, lookups))})
 
@@ -307,7 +297,7 @@ class _JoinInference:
         names, side_names = map(list, zip(*key, strict=True))
         return JoinSettings(
             file=filename,
-            test_file=self._test_files.get(filename),
+            test_file=self.test_files.get(filename),
             on=names,
             file_on=side_names if side_names != names else [],
             **values,
@@ -315,7 +305,7 @@ class _JoinInference:
 
     def _add_joins(self, filename: str, keys: list[Key]) -> bool:
         tables = self._get_tables(filename)
-        test_tables = self._get_tables(self._test_files.get(filename, filename))
+        test_tables = self._get_tables(self.test_files.get(filename, filename))
         count = len(self.joins)
         for key in keys:
             is_lookup = tables.is_unique(key) and test_tables.is_unique(key)
@@ -427,7 +417,7 @@ class _JoinInference:
             return not _list_named_ids(tables.side)
         if len(tables.side) > MAX_SIDE_ROWS_PER_ROW * len(tables.rows):
             return False
-        test_tables = self._get_tables(self._test_files.get(tables.filename, tables.filename))
+        test_tables = self._get_tables(self.test_files.get(tables.filename, tables.filename))
         test_coverage = test_tables.match_rows([*key, time])[self._rows.is_test].mean()
         return bool(test_coverage >= MIN_AGREEMENT)
 
@@ -436,8 +426,6 @@ class _JoinInference:
     ) -> JoinSettings | None:
         """Return a join to `rows` of a table that has one row per value of one of their ids."""
         side = self._files[filename].frame
-        if any(resolve_column_name(name, side.columns) for name in self._settings.target):
-            return None
         tables = _Tables(rows, side, filename)
         pairs = [
             (name, side_name)
@@ -627,12 +615,11 @@ def _find_event_date(tables: _Tables, time_pairs: Key) -> Key:
             [word for word in split_words(text) if not all(match_time_words(word))]
             for text in (name, side_name)
         )
-        others = [other for _, other in time_pairs if other != side_name]
-        is_booked = others and all(
-            (tables.side[other] <= tables.side[side_name]).mean() >= MIN_AGREEMENT
-            for other in others
+        others = [tables.side[other] for _, other in time_pairs if other != side_name]
+        is_booked = all(
+            (dates <= tables.side[side_name]).mean() >= MIN_AGREEMENT for dates in others
         )
-        if words and words == side_words and is_booked:
+        if words and words == side_words and others and is_booked:
             return [(name, side_name)]
     return []
 

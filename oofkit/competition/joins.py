@@ -477,9 +477,7 @@ def _summarize_keys(values: pd.DataFrame, constant_names: Sequence[str]) -> pd.D
 
 
 def _append_columns(
-    table: pd.DataFrame,
-    columns: Columns,
-    output_names: Mapping[str | Aggregate, str],
+    table: pd.DataFrame, columns: Columns, output_names: Mapping[str | Aggregate, str]
 ) -> pd.DataFrame:
     added = {name: columns[key] for key, name in output_names.items()}
     return pd.concat([table, pd.DataFrame(added, range(len(table))).set_axis(table.index)], axis=1)
