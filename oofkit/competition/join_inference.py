@@ -433,8 +433,9 @@ class _JoinInference:
             if name not in excluded_names and not _is_generic(name)
             if has_id_name(name) or side_name == side.columns[0]
         ][:MAX_KEY_CANDIDATES]
-        # Dated rows for pairs of ids are events of their own, and not attributes.
-        composite_keys = () if self._list_side_times(side) else combinations(pairs, 2)
+        # Rows for pairs of ids may be later events, which `_find_attributes` tells only by dates.
+        has_steps = self._list_side_times(side) and not _list_dates(side)
+        composite_keys = () if has_steps else combinations(pairs, 2)
         for key in (*combinations(pairs, 1), *composite_keys):
             if tables.is_unique(key) and tables.match_rows(key).any():
                 return self._create_join(filename, key)

@@ -418,6 +418,17 @@ def test_inference_follows_second_hops_in_both_directions():
     assert table["paid sum (payments)"].tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("delay_days", [0, 5])
+def test_dated_table_of_id_pairs_describes_side_rows_unless_it_is_later(delay_days):
+    rows, events = make_customers()
+    events = events.assign(fair_id=events.paid_at.dt.day_of_year // 10, stand_id=events.index % 4)
+    stands = events.groupby(["fair_id", "stand_id"], as_index=False).paid_at.min()
+    stands["date"] = stands.pop("paid_at") + pd.Timedelta(days=delay_days)
+    stands["visitors"] = np.sin(stands.index)
+    table = create_workspace(rows, events=events, stands=stands).competition.table
+    assert ("visitors mean (events)" in table) == (delay_days == 0)
+
+
 def test_inference_with_two_possible_keys_stops_and_names_both():
     rows = make_rows(home=CODES * 8, away=CODES[::-1] * 8)
     teams = pd.DataFrame({"team": CODES, "rating": np.arange(10) / 4})
