@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from oofkit.models import MODELS
+from oofkit.models.boosting import Booster
 from oofkit.search.candidate_spec import CandidateSpec, mutate_spec
 from oofkit.search.costs import TableProfile
 
@@ -238,7 +239,7 @@ class SearchPolicy:
             specs[:0] = [*affordable][:1] or reductions[-1:]
         if not specs:
             return None
-        other_families = [spec for spec in specs if spec.model != specs[0].model]
+        other_families = [s for s in specs if _get_family(s) is not _get_family(specs[0])]
         return self._limit_time(specs[0], get_free_time(specs[0]), other_families)
 
     def _rank_variants(self, gains: Mapping[str, float]) -> Iterator[tuple[float, CandidateSpec]]:
@@ -299,7 +300,8 @@ class SearchPolicy:
     def _get_min_seconds(self, spec: CandidateSpec) -> float:
         """Return the shortest time in which a fold of `spec` is useful."""
         fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
-        if any(t.spec.model == spec.model and not t.has_failed for t in self.trials.values()):
+        family = _get_family(spec)
+        if any(_get_family(t.spec) is family and not t.has_failed for t in self.trials.values()):
             fraction = max(fraction, MIN_REPEAT_FRACTION)
         overhead_seconds = MIN_FIT_SECONDS * self._profile.count_fits(spec)
         return max(fraction * self.estimate_fold_seconds(spec), overhead_seconds)
@@ -328,6 +330,11 @@ class SearchPolicy:
         if available_seconds - seconds < required_seconds:
             seconds = available_seconds
         return spec.replace_options(seconds=round(max(seconds, min_seconds), 2))
+
+
+def _get_family(spec: CandidateSpec) -> type:
+    """Return the model's class, or one class for all boosters, whose errors are alike."""
+    return Booster if issubclass(MODELS[spec.model], Booster) else MODELS[spec.model]
 
 
 def _pool_ratio(totals: Sequence[tuple[CandidateSpec, float, float]], prior_ratio: float) -> float:

@@ -156,7 +156,7 @@ class MLP(Model):
 
     name = "mlp"
     library = "numpy"
-    resources = ResourceProfile(memory_multiplier=12, min_time_fraction=0.25)
+    resources = ResourceProfile(memory_multiplier=12, min_time_fraction=0.12)
     accepts_multiple_targets = True
     objectives: ClassVar = {SquaredError: False, Quantile: False, ClassObjective: True}
     """Whether dropout is on by default."""
