@@ -334,14 +334,14 @@ def choose_aggregates(
     bounds -= np.bincount(history.stops, minlength=len(bounds))
     is_seen = bounds.cumsum()[:-1] > 0
     numbers = []
-    gaps = []
+    incomplete_names = []
     categories: dict[str, pd.DataFrame] = {}
     encodings = set()
     for name in map(str, values):
         column = _Column(history, values[name])
         if not column.is_category:
             numbers.append(name)
-            gaps += [name] * bool(np.isnan(column.numbers[is_seen]).any())
+            incomplete_names += [name] * bool(np.isnan(column.numbers[is_seen]).any())
         # A column that differs in every row identifies rows, and would reveal their order.
         elif len(column.encoding[1]) < max(values[name].count(), 2):
             if (digest := digest_bytes(column.encoding[0].data)) not in encodings:
@@ -354,7 +354,9 @@ def choose_aggregates(
         return [] if history.cutoffs is None else timing + last
     recent_counts = [n for n in RECENT_ROW_COUNTS if n < max_rows and history.times is not None]
     windows = _choose_windows(history, WINDOW_DAYS if has_dates else WINDOW_STEPS)
-    general = list(_list_general(history, numbers, gaps, [*categories], recent_counts, windows))
+    general = list(
+        _list_general(history, numbers, incomplete_names, [*categories], recent_counts, windows)
+    )
     # Levels get at least a quarter, since in some tables they hold all the signal.
     level_count = max(max_count - len(general), max_count // 4)
     by_level = _choose_by_level(history, categories, numbers, recent_counts, level_count)
@@ -409,12 +411,12 @@ def _choose_windows(history: History, lengths: Sequence[float]) -> list[float]:
 def _list_general(
     history: History,
     numbers: list[str],
-    gaps: list[str],
+    incomplete_names: list[str],
     categories: list[str],
     recent_counts: list[int],
     windows: list[float],
 ) -> Iterator[Aggregate]:
-    """Yield the aggregates that involve no level. `gaps` are the `numbers` with missing values."""
+    """Yield the aggregates that involve no level. `incomplete_names` have missing values."""
     is_ordered = history.times is not None
     has_cutoffs = history.cutoffs is not None
     if has_cutoffs:
@@ -431,7 +433,7 @@ def _list_general(
     for rows in recent_counts:
         yield from (Aggregate("mean", name, rows) for name in numbers)
     for rows in (*recent_counts[1:], 0):
-        yield from (Aggregate("missing fraction", name, rows) for name in gaps)
+        yield from (Aggregate("missing fraction", name, rows) for name in incomplete_names)
     for window in windows:
         yield from (Aggregate("mean", name, window=window) for name in numbers)
     statistics = ["sum", "max", "min", "std"]

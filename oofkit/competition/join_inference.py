@@ -160,7 +160,7 @@ class _JoinInference:
         self.lookup_joins: list[JoinSettings] = []
         self.test_files = {name: test for name in files if (test := get_test_filename(name, files))}
         self._rows = rows
-        self._own_names = list(map(str, rows.table))
+        self._row_column_names = list(map(str, rows.table))
         self._files = files
         self._settings = settings
         self._added_count = 0
@@ -175,7 +175,7 @@ class _JoinInference:
         """Join on a renamed key, or else on any shared column."""
         pairs = list(_list_value_pairs(self._get_tables(filename)))
         pairs = [pair for pair in pairs if _names_same_entity(*pair)] or pairs
-        pairs = [pair for pair in pairs if pair[0] in self._own_names] or pairs
+        pairs = [pair for pair in pairs if pair[0] in self._row_column_names] or pairs
         if len(pairs) > 1:
             readings = " or on ".join(f"{name} = {side_name}" for name, side_name in pairs)
             self._ambiguities.append(f"{filename} could be joined on {readings}, or on each.")
@@ -391,7 +391,7 @@ class _JoinInference:
             pair
             for pair in pairs
             # A column from another side table is more likely an attribute of both than a key.
-            if pair[0] in self._own_names or has_id_name(pair[0]) or tables.is_unique([pair])
+            if pair[0] in self._row_column_names or has_id_name(pair[0]) or tables.is_unique([pair])
             if tables.match_rows([pair]).any()
         )
         return list(islice(candidates, MAX_KEY_CANDIDATES))
@@ -498,14 +498,14 @@ class _JoinInference:
         if folds and folds.kind == "time" and folds.column in names and has_dates:
             return folds.column
         later = [name for name in self._list_split_times() if name in names]
-        own = [name for name in names if name in self._own_names]
+        row_names = [name for name in names if name in self._row_column_names]
         shared = [name for name in names if resolve_column_name(name, side_times.columns)]
         if not has_dates:
-            own = [name for name in shared if table[name].nunique() > MAX_PHASE_COUNT]
+            row_names = [name for name in shared if table[name].nunique() > MAX_PHASE_COUNT]
             later = [name for name in later if name in shared] or [
                 name for name in later if _has_same_scale(table[name], side_times.iloc[:, 0])
             ]
-        names = [name for name in later if name in self._own_names] or later or own
+        names = [name for name in later if name in self._row_column_names] or later or row_names
         names = [name for name in names if name in shared] or names
         if len(names) > 1 and not later:
             if not filename:
@@ -524,7 +524,7 @@ class _JoinInference:
         names = [name for name in names if name in side]
         dates = _list_dates(side[names])
         row_time = self._find_row_time(side[dates], join.file) if dates else None
-        if row_time is None or row_time not in self._own_names or row_time in join.on:
+        if row_time is None or row_time not in self._row_column_names or row_time in join.on:
             return join
         measure_ages = partial(
             tables.measure_ages, join.key_pairs, to_time_numbers(tables.rows[row_time])

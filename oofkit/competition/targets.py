@@ -646,8 +646,8 @@ class LabelColumn:
 
     def encode_classes(self, classes: Sequence[str]) -> Array:
         """Return each row's index in `classes`, a permutation of the column's, or NaN."""
-        own_classes, indices = self._encoding
-        return np.array([*map(classes.index, own_classes), np.nan])[indices]
+        observed_classes, indices = self._encoding
+        return np.array([*map(classes.index, observed_classes), np.nan])[indices]
 
     @property
     def has_label_lists(self) -> bool:
@@ -701,7 +701,7 @@ class LabelColumn:
             values = self.strings.cast(pa.float64()).to_numpy() if self._decimal == "." else None
         except pa.ArrowInvalid:
             values = None
-        values = self._parse_spelled_values() if values is None else values
+        values = self._parse_formatted_values() if values is None else values
         if np.isinf(values).any():
             raise OofkitError(
                 f"{self.location} holds an infinite value. Correct or empty that cell."
@@ -848,7 +848,7 @@ class LabelColumn:
                 f'task = "multilabel" in {SETTINGS_FILENAME}.'
             )
 
-    def _parse_spelled_values(self) -> Array:
+    def _parse_formatted_values(self) -> Array:
         distinct = pc.unique(self.strings)
         strings = parsers.normalize_strings(distinct)
         numbers = parsers.parse_numbers(strings, self._decimal, self.location)

@@ -79,7 +79,7 @@ def infer_forecast_settings(
     series = encode_series(table, keys or [])
     if keys is not None:
         values["series"] = keys
-    if keys and _has_own_origins(aligned := _align_steps(times, series, len(y)), test_steps):
+    if keys and _has_series_origins(aligned := _align_steps(times, series, len(y)), test_steps):
         values["origin"] = "series"
         train_steps, test_steps = np.split(_mask_outliers_by_split(aligned, len(y)), [len(y)])
     # A few rows of either file may lie among the other file's steps.
@@ -123,7 +123,7 @@ def _align_steps(steps: Array, series: Array, train_count: int) -> Array:
     return np.asarray(steps - last_steps[series])
 
 
-def _has_own_origins(aligned_steps: Array, test_steps: Array) -> bool:
+def _has_series_origins(aligned_steps: Array, test_steps: Array) -> bool:
     """Return whether test follows each series, in a shorter window than any that all share."""
     leads = pd.Series(aligned_steps[-len(test_steps) :])
     is_shorter = leads.max() - leads.min() < np.nanmax(test_steps) - np.nanmin(test_steps)
