@@ -87,7 +87,7 @@ def test_inaccurate_model_is_not_mutated():
     specs, _ = simulate(SearchPolicy(PORTFOLIO, PROFILE, {}), 400, errors={"xgboost": 9})
     counts = Counter(spec.model for spec in specs)
     assert counts["xgboost"] == 1
-    assert counts["lightgbm"] > 3
+    assert counts["lightgbm"] > 4
 
 
 def test_ask_resumes_an_interrupted_candidate_with_its_time_limit():
