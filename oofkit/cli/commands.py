@@ -158,7 +158,12 @@ def train_models(
     param: Params = None,
     seed: Annotated[int | None, typer.Option(help="The first seed.")] = None,
     seeds: Annotated[int | None, typer.Option(help="Average this many seeds.")] = None,
-    start_from: Annotated[str | None, typer.Option(help="Boost from this model's margin.")] = None,
+    start_from: Annotated[
+        str | None, typer.Option(help="Boost from this model's or record's margin.")
+    ] = None,
+    meta_feature: Annotated[
+        list[str] | None, typer.Option(help="Add this record's predictions as features.")
+    ] = None,
     refit: Annotated[
         bool, typer.Option("--refit", help="Predict test with a refit on all rows.")
     ] = False,
@@ -178,6 +183,7 @@ def train_models(
         "seed": seed,
         "seeds": seeds,
         "start_from": start_from,
+        "meta_features": meta_feature or None,
         "refit": refit or None,
         "target_transform": target_transform,
         "pseudo_labels": pseudo_labels or None,

@@ -12,6 +12,7 @@ from oofkit.arrays import Array
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 INTERLEAVED_PERIOD_COUNT = 5 * INNER_FOLD_COUNT  # Five periods per fold span the whole history.
+NESTED_FOLD_COUNT = 5  # As many as the default folds, so that both kinds of fit are alike.
 
 
 @dataclass(frozen=True, eq=False)
@@ -101,6 +102,31 @@ class CVPlan:
                 if self.times is not None:
                     is_train = self.times < self.times[is_validation].min() - self.gap
                 yield CVSplit(repeat, fold, np.flatnonzero(is_train), np.flatnonzero(is_validation))
+
+    def list_nested_splits(self, split: CVSplit) -> list[CVSplit]:
+        """Return the fits that predict the training rows of `split` without its validation labels.
+
+        The OOF predictions serve for the other training rows: in a refit, which validates none, and
+        under time order, where they come from earlier rows. Equal splits have equal labels, since
+        one fit without two folds serves both. The others cross-fit the rows that have no fold.
+        """
+        fold_ids = self.fold_ids[split.repeat]
+        rows = np.flatnonzero(~self.oof_mask)
+        splits = []
+        if len(rows):
+            known_rows = np.intersect1d(rows, next(iter(self)).train_indices)
+            block_ids = np.zeros(len(fold_ids), np.int8)  # The rows of a gap are only predicted.
+            block_ids[known_rows] = self.make_inner_fold_ids(known_rows) % NESTED_FOLD_COUNT
+            for block in np.unique(block_ids[rows]).tolist():
+                train_rows = known_rows[block_ids[known_rows] != block]
+                splits.append(CVSplit(0, -2 - block, train_rows, rows[block_ids[rows] == block]))
+        for fold in () if split.is_refit or self.is_time_ordered else self._folds:
+            if fold != split.fold:
+                low, high = sorted((fold, split.fold))
+                is_held_out = np.isin(fold_ids, (low, high))
+                indices = np.flatnonzero(~is_held_out), np.flatnonzero(is_held_out)
+                splits.append(CVSplit(split.repeat, (self._folds[-1] + 1) * high + low, *indices))
+        return splits
 
     def select_repeat(self, repeat: int) -> Self:
         """Return the plan of one repeat."""

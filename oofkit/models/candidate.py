@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
@@ -44,7 +44,10 @@ class Candidate:
     seeds : int, default=1
         Number of fits to average in each fold, seeded from `seed` upwards.
     start_from : str, optional
-        A registered model whose predictions are a booster's base margin.
+        A registered model, or else a record, whose predictions are a booster's base margin.
+    meta_features : str or sequence of str, optional
+        Records whose predictions are added to the columns. These and a record in `start_from` are
+        refitted on nested folds, so no training row's value depends on a validation label.
     refit : bool or float, default=False
         Predict test with one more fit on all rows, instead of the mean over folds. A number
         between 0 and 1 is the refit's weight in an average of the two.
@@ -85,6 +88,7 @@ class Candidate:
     seed: int = 0
     seeds: int = 1
     start_from: str | None = None
+    meta_features: Sequence[str] = ()
     refit: bool | float = False
     log_target: bool = False
     target_transform: str | None = None
@@ -101,6 +105,8 @@ class Candidate:
         self._validate_fields()
         object.__setattr__(self, "name", validate_record_name(self.name or self.method))
         object.__setattr__(self, "seed", int(self.seed))
+        names = [self.meta_features] if isinstance(self.meta_features, str) else self.meta_features
+        object.__setattr__(self, "meta_features", tuple(dict.fromkeys(names or ())))
         if self.features is not None:
             object.__setattr__(self, "features", Features(self.features))
 
@@ -118,7 +124,20 @@ class Candidate:
     def feature_steps(self) -> Features:
         """`features`, which may be empty, and those that the model always needs."""
         model_class = MODELS.get(self.model, Model) if isinstance(self.model, str) else Model
-        return Features(model_class.default_features, self.features)
+        features = Features(model_class.default_features, self.features)
+        if self.base_names and features.original == "rows":  # No record predicts those rows.
+            return Features(features, original="none")
+        return features
+
+    @property
+    def margin_record(self) -> str | None:
+        """`start_from`, if it names a record."""
+        return None if self.start_from in MODELS else self.start_from
+
+    @property
+    def base_names(self) -> list[str]:
+        """The records whose predictions this candidate reads."""
+        return list(dict.fromkeys([*self.meta_features, *filter(None, [self.margin_record])]))
 
     @property
     def takes_frame(self) -> bool:
@@ -192,13 +211,21 @@ class Candidate:
                 f"start_from needs a built-in booster, which can start from a margin; "
                 f"got {self.method}."
             )
-        if self.start_from:
-            find_model(self.start_from)
         label_options = {
             "target_transform": self.target_transform,
             "auxiliary_target or subset": self.auxiliary_columns,
             "pseudo_labels": self.pseudo_labels,
         }
+        if self.margin_record and (self.log_target or any(label_options.values())):
+            raise OofkitError(
+                f"start_from={self.start_from!r} is a record, whose predictions are a margin only "
+                "for the unchanged target. Pass it in meta_features."
+            )
+        if self.meta_features and self.pseudo_labels:
+            raise OofkitError(
+                "pseudo_labels cannot be combined with meta_features, whose values for the test "
+                "rows depend on every fold's labels. Omit one."
+            )
         if len(names := [name for name, value in label_options.items() if value]) > 1:
             raise OofkitError(
                 f"{names[0]} cannot be combined with {names[1]}, because each decides the labels "
@@ -220,10 +247,12 @@ class Candidate:
             fingerprint.add("target transform", self.target_transform)
         if self.auxiliary_columns:
             fingerprint.add("auxiliary", (self.auxiliary_target, self.subset))
+        if self.meta_features:
+            fingerprint.add("meta-features", self.meta_features)
         fingerprint.add("subsample", (self.max_rows, self.max_columns))
         fingerprint.add("fit parameters", json.dumps(self.fit_params, sort_keys=True, default=repr))
         for label, name in (("model class", self.model), ("base model class", self.start_from)):
-            if isinstance(name, str):
+            if isinstance(name, str) and name != self.margin_record:
                 model_class = find_model(name)
                 fingerprint.add(label, (model_class, model_class.defaults))
                 version = get_library_version(model_class.library)

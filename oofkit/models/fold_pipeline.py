@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from oofkit.arrays import Array, subsample_rows
+from oofkit.arrays import Array, squeeze_outputs, subsample_rows
 from oofkit.errors import OofkitError
 from oofkit.features import FeatureMatrix, Features, TextNgrams
 from oofkit.features.base import MAX_ENCODED_ELEMENTS
@@ -24,6 +24,7 @@ from oofkit.hashing import digest_bytes
 from oofkit.models.base import SEED_MODULUS, FitOptions, Model
 from oofkit.models.candidate import Candidate
 from oofkit.models.sklearn_adapter import references_column
+from oofkit.models.zoo import MODELS
 from oofkit.tasks import LearningTask, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
 from oofkit.tasks.target_transforms import TargetTransform
@@ -135,12 +136,14 @@ class TargetModel:
             self._log_unit = _choose_log_unit(target)
             target = replace(target, y=np.log1p(target.y / self._log_unit))
             self._max_log = math.inf if is_adapted else target.y.max() + MAX_LOG_EXTRAPOLATION
-        base = Candidate(candidate.start_from) if candidate.start_from else None
+        base = Candidate(candidate.start_from) if candidate.start_from in MODELS else None
         self._offset: Array | float = 0.0
         stages = [candidate] if base is None else [base, candidate]
         if not is_adapted and all(stage.model_class.allows_target_offset for stage in stages):
             target, self._offset = target.remove_offset()
         self._base_model = None
+        if target.base_margin is not None:
+            target = replace(target, base_margin=target.base_margin - self._offset)
         if base is not None:
             self._base_model = context.fit_model(base, candidate.seed, f"{label}-base", X, target)
             target = replace(target, base_margin=self._predict_margin(self._base_model, X))
@@ -154,11 +157,11 @@ class TargetModel:
             context.record_result(model, X)
             self._models.append(model)
 
-    def predict(self, X: ModelInput) -> Array:
+    def predict(self, X: ModelInput, base_margin: Array | None = None) -> Array:
         """Return the mean over seeds, in the shape that `Model.predict` documents."""
         if self._column_indices is not None:
             X = X.take_columns(self._column_indices)
-        options = {}
+        options = {} if base_margin is None else {"base_margin": base_margin - self._offset}
         if self._base_model is not None:
             options["base_margin"] = self._predict_margin(self._base_model, X)
         outputs = [self._predict_checked(model, X, **options) for model in self._models]
@@ -338,11 +341,14 @@ class InputRows(NamedTuple):
         Each row's index in the competition's table, or -1 for a row that is not stored.
     keys : DataFrame
         The task's `key_columns`, as they were before any feature step.
+    base_predictions : mapping of str to ndarray of shape (rows, outputs)
+        The predictions of `Candidate.base_names`, on the training scale.
     """
 
     table: SharedTable
     stored_indices: Array
     keys: pd.DataFrame
+    base_predictions: Mapping[str, Array] = {}
 
 
 @dataclass(frozen=True)
@@ -395,6 +401,9 @@ class _ModelStage(NamedTuple):
 class FoldPipeline:
     """Fits a candidate on one fold, and predicts new rows from picklable state."""
 
+    _meta_features: Sequence[str] = ()
+    _margin_record: str | None = None
+
     def fit_predict(
         self,
         candidate: Candidate,
@@ -430,11 +439,13 @@ class FoldPipeline:
         self._feature_pipeline, features = fold.fit_features(
             candidate.feature_steps, needs_matrix=not self._takes_frame or bool(encodings)
         )
-        model_input = self._select_input(features, fold.rows)
+        self._meta_features = candidate.meta_features
+        self._margin_record = candidate.margin_record
         self._layouts = [
             _OutputLayout(target.task, target.classes, float(target.labels.y[0]))
             for target in fold.targets
         ]
+        model_input = self._append_meta_features(self._select_input(features, fold.rows), fold.rows)
         target_groups = _group_targets(candidate, fold)
         context.remaining_fit_count = (
             len(target_groups) * candidate.seeds * (1 + candidate.pseudo_labels)
@@ -454,6 +465,10 @@ class FoldPipeline:
                 take_input_rows(model_input, target.rows),
                 [encoding.columns for encoding in target_encodings],
             )
+            options = self._get_margin(fold.rows, indices[0], labels.objective, target.rows)
+            for name, margin in options.items():
+                labels = replace(labels, base_margin=margin[: len(labels.y)])
+                options[name] = margin[len(labels.y) :]
             model = TransformedTargetModel(transform) if transform else TargetModel()
             X_train = take_input_rows(X, slice(len(labels.y)))
             X_predict = take_input_rows(X, slice(len(labels.y), None))
@@ -462,7 +477,7 @@ class FoldPipeline:
                 X_train, labels = add_pseudo_labels(model, X, labels, fold.test_count)
                 model = TargetModel()
                 model.fit(candidate, X_train, labels, context, f"pseudo-labeled-{indices[0]}")
-            outputs.append(model.predict(X_predict))
+            outputs.append(model.predict(X_predict, **options))
             fitted_encoders = [encoding.fitted_encoder for encoding in target_encodings]
             self._stages.append(_ModelStage(indices, fitted_encoders, model))
         return self._assemble_outputs(outputs, context.predicted_row_count)
@@ -483,12 +498,43 @@ class FoldPipeline:
         features = get_cached(
             (steps_key,), lambda: self._feature_pipeline.transform(rows.table, rows.stored_indices)
         )
-        X = self._select_input(features, rows)
+        X = self._append_meta_features(self._select_input(features, rows), rows)
         outputs = [
-            stage.model.predict(_append_encodings(X, [*map(encode_rows, stage.fitted_encoders)]))
-            for stage in self._stages
+            model.predict(
+                _append_encodings(X, [*map(encode_rows, fitted_encoders)]),
+                **self._get_margin(rows, indices[0], getattr(model, "objective", None)),
+            )
+            for indices, fitted_encoders, model in self._stages
         ]
         return self._assemble_outputs(outputs, len(X))
+
+    def _append_meta_features(self, X: ModelInput, rows: InputRows) -> ModelInput:
+        """Add margins rather than probabilities, which a linear model could not pass through."""
+        columns = {}
+        for name in self._meta_features:
+            for task, *_ in self._layouts:
+                outputs = rows.base_predictions[name][:, task.start :][:, : task.output_count]
+                margins = task.objective.to_margin(squeeze_outputs(outputs)).reshape(len(X), -1)
+                for output_name, margin in zip(task.output_names, margins.T, strict=True):
+                    columns[f"{output_name} from {name}"] = margin
+        return _append_encodings(
+            X, [FeatureMatrix.from_columns(columns, len(X))] if columns else []
+        )
+
+    def _get_margin(
+        self, rows: InputRows, target_index: int, objective: Any, used: Array | slice = slice(None)
+    ) -> dict[str, Array]:
+        """Return the keyword `base_margin` for a model's classes, if it starts from a record."""
+        if not self._margin_record:
+            return {}
+        task, classes, _ = self._layouts[target_index]
+        outputs = rows.base_predictions[self._margin_record][used, task.start :]
+        outputs = outputs[:, classes] if task.output_count > 1 else outputs[:, :1]
+        return {
+            "base_margin": objective.to_margin(
+                outputs if objective.output_shape else outputs[:, -1]
+            )
+        }
 
     def _select_input(self, features: FoldFeatures, rows: InputRows) -> ModelInput:
         if self._takes_frame and features.frame is not None:

@@ -147,6 +147,8 @@ class PredictionRecord:
         The checksum of each file that user code read, by path.
     members, weights : dict
         An ensemble's member keys and weights, by member name.
+    base_records : dict
+        The key of each record whose predictions a model was trained on, by name.
     method : str
         The name of the model or ensembler.
     exclusion_reason : str
@@ -184,6 +186,7 @@ class PredictionRecord:
     input_files: dict[str, str] = field(default_factory=dict)
     members: dict[str, str] = field(default_factory=dict)
     weights: dict[str, float] = field(default_factory=dict)
+    base_records: dict[str, str] = field(default_factory=dict)
     method: str = ""
     exclusion_reason: str = ""
     verified_folds: bool = True

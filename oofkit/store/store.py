@@ -220,6 +220,8 @@ class PredictionStore:
                 records[name] = latest
             elif earlier := self._find_restored_version(latest, versions):
                 records[name] = earlier
+        keys = {name: record.key for name, record in records.items()}
+        records = {name: r for name, r in records.items() if r.base_records.items() <= keys.items()}
 
         def resolve_key(name: str) -> str | None:
             # Removing the history first ends a cycle of ensembles.
@@ -559,6 +561,8 @@ def _describe_cause(
         return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
     if record.recipe_key not in ("", recipe_key):
         return f"the features in recipe.py changed. {remedy}"
+    if record.base_records:
+        return f"{format_list(record.base_records)} was retrained or has left. Train again"
     return _MEMBER_CAUSE
 
 

@@ -191,9 +191,9 @@ def _train_variants(
         replace(candidate, name=compute_digest(index), features=features)
         for index, features in enumerate(variants)
     ]
-    scratch_trainer = Trainer(
-        trainer.competition, store, Features(), trainer.compute, trainer.scheduler
-    )
+    scratch_trainer = copy.copy(trainer)
+    scratch_trainer.store = store
+    scratch_trainer.features = Features()
     with store.get_lock(SCRATCH_STORE_NAME):
         results = {result.candidate.name: result for result in scratch_trainer.run(candidates)}
         store.remove_records(store.list_names())

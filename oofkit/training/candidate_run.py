@@ -50,6 +50,8 @@ class CandidateRun:
         Fit only these splits, and create no record.
     restored_key : str, optional
         The key of a record that lacks its pipelines. The run saves them, and nothing else.
+    base_records : sequence of PredictionRecord, optional
+        The records of `candidate.base_names`.
 
     Attributes
     ----------
@@ -71,6 +73,7 @@ class CandidateRun:
         recipe_features: Features,
         requested_splits: Sequence[CVSplit] | None = None,
         restored_key: str = "",
+        base_records: Sequence[PredictionRecord] = (),
     ) -> None:
         self._requested_candidate = candidate
         features = candidate.feature_steps
@@ -89,6 +92,9 @@ class CandidateRun:
         self.fingerprint.add("objective", list(dict.fromkeys(objectives)))
         for name in candidate.auxiliary_columns:
             self.fingerprint.add(f"column {name}", digest_values(competition.get_column(name)))
+        self.base_records = base_records
+        for record in base_records:
+            self.fingerprint.add(f"record {record.name}", record.key)
         self.cache_key = CacheKey(store.context, self.fingerprint.components)
         self.key = restored_key or self.cache_key.digest
         self._refit_weight = float(competition.cv_plan.is_time_ordered or candidate.refit)
@@ -219,6 +225,7 @@ class CandidateRun:
                 :MAX_STORED_FEATURE_NAMES
             ],
             importance=self._compute_importance(),
+            base_records={record.name: record.key for record in self.base_records},
             method=self.candidate.method,
             exclusion_reason=REFERENCE_REASON if self.candidate.reference else "",
             recipe_key=self._store.recipe_key if self._inherits_features else "",

@@ -64,6 +64,7 @@ class SavedModel:
     shared_pipeline: bytes
     fold_pipelines: list[bytes]
     modules: bytes | None
+    base_models: tuple[SavedModel, ...] = ()
 
     @property
     def needs_worker(self) -> bool:
@@ -138,8 +139,14 @@ class Predictor:
         rows = InputRows(table, stored_indices, table[self.key_columns])
         # Members and folds that have equal feature steps share their output.
         features: dict[bytes, tuple[InputRows, FeatureCache]] = {}
+        predictions: dict[SavedModel, Array] = {}
         with _enter_root(self.root, is_exported=self.is_exported), configure_libraries():
-            predictions = {m: self._predict_model(m, rows, features) for m in self.models}
+            for model in self.models:
+                bases = {
+                    base.record.name: self.metric.to_training_scale(predictions[base])
+                    for base in model.base_models
+                }
+                predictions[model] = self._predict_model(model, rows, features, bases)
         table = table.drop(columns=self.id_column or [], errors="ignore")
 
         def combine_predictions(saved: SavedModel | SavedEnsemble) -> Array:
@@ -155,6 +162,7 @@ class Predictor:
         model: SavedModel,
         rows: InputRows,
         features: dict[bytes, tuple[InputRows, FeatureCache]],
+        base_predictions: dict[str, Array],
     ) -> Array:
         with (
             wrap_user_errors(f"The saved model of {model.record.name}"),
@@ -167,6 +175,7 @@ class Predictor:
                 output = pipeline.transform(table, stored_table, rows.stored_indices)
                 features[model.shared_pipeline] = (rows._replace(table=output), {})
             rows, cache = features[model.shared_pipeline]
+            rows = rows._replace(base_predictions=base_predictions)
             if model.needs_worker:
                 predictions = self._predict_in_worker(model, rows)
             else:
@@ -201,7 +210,7 @@ def _skip_scoring(*_: object) -> float:
 
 def _iterate_models(saved: SavedModel | SavedEnsemble) -> Iterator[SavedModel]:
     if isinstance(saved, SavedModel):
-        yield saved
+        yield from (*saved.base_models, saved)
     else:
         for member in saved.members.values():
             yield from _iterate_models(member)
@@ -360,9 +369,12 @@ class PredictorLoader:
         if len(pipelines) < len(labels):
             return None
         metadata = ModelMetadata.load(self._store, record)
-        return SavedModel(
-            record, metadata, pipelines[0], pipelines[1:], load_artifact(MODULES_LABEL)
+        bases: Any = tuple(
+            self._load_record(self._store.get_record(name), record.name)
+            for name in record.base_records
         )
+        modules = load_artifact(MODULES_LABEL)
+        return SavedModel(record, metadata, pipelines[0], pipelines[1:], modules, bases)
 
     def _verify_model(self, model: SavedModel) -> bool:
         """Return whether a model of other versions still gives its stored test predictions."""

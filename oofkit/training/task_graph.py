@@ -6,19 +6,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from oofkit.competition import Competition
+from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.execution import Allocation, Resources, Task
 from oofkit.features import Encoder, Features
 from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, fingerprint_features
-from oofkit.store import track_file_reads
+from oofkit.store import Predictions, track_file_reads
 from oofkit.training.candidate_run import CandidateRun
 from oofkit.training.dataset import Dataset, build_dataset, build_featureless_dataset
 from oofkit.training.tasks import (
     FoldResult,
     Tracked,
     fit_fold,
+    merge_nested_predictions,
     run_encoding_task,
     run_fold_task,
     serialize_payload,
@@ -67,9 +71,16 @@ class TaskGraph:
         self._datasets: dict[str, SharedDataset] = {}
         self._dataset_by_run_key: dict[str, SharedDataset] = {}
         self._encoding_tasks: dict[tuple[str, str, bool], Task[Any]] = {}
+        self._nested_tasks: dict[str, dict[str, Task[Any]]] = {}
 
     def create_fold_tasks(
-        self, run: CandidateRun, splits: Sequence[CVSplit], *, uses_gpu: bool
+        self,
+        run: CandidateRun,
+        splits: Sequence[CVSplit],
+        *,
+        uses_gpu: bool,
+        base_runs: Sequence[tuple[CandidateRun, Predictions]] = (),
+        is_nested: bool = False,
     ) -> dict[str, Task[Tracked[FoldResult]]]:
         """Return a task for each of `splits` by label, with its dependencies as arguments."""
         candidate = run.candidate
@@ -82,23 +93,44 @@ class TaskGraph:
             worker_candidate, worker_candidate.compute_fingerprint(self._root)
         )
         encodings = [
-            self._get_encoding_tasks(run, splits, dataset_key, encoder)
+            self._get_encoding_tasks(run, splits, dataset_key, encoder, is_nested=is_nested)
             for encoder in features.encoders
         ]
         memory_multiplier = profile.memory_multiplier + ENCODER_MEMORY_MULTIPLIER * len(encodings)
+        bases = [[self._create_base_task(*base, split) for split in splits] for base in base_runs]
         is_large = len(self._competition.train_ids) >= MIN_MULTITHREADED_ROWS
         return {
             split.label: Task(
-                partial(run_fold_task, with_test=run.predicts_test(split)),
-                (payload, dataset.task, split, *split_encodings),
+                partial(run_fold_task, with_test=run.predicts_test(split) and not is_nested),
+                (payload, dataset.task, split, *inputs),
                 name=candidate.name,
                 get_resources=partial(dataset.get_resources, memory_multiplier, int(uses_gpu)),
                 group=run.key,
                 pool=ISOLATED_POOL if profile.needs_isolated_process else "",
                 is_multithreaded=is_large and profile.is_multithreaded,
+                is_shared=is_nested,
             )
-            for split, *split_encodings in zip(splits, *encodings, strict=True)
+            for split, *inputs in zip(splits, *encodings, *bases, strict=True)
         }
+
+    def _create_base_task(
+        self, run: CandidateRun, stored: Predictions, split: CVSplit
+    ) -> Task[Any]:
+        """Return the task that gives a record's predictions for the model of `split`."""
+        nested_splits = self._competition.cv_plan.list_nested_splits(split)
+        if not all(len(nested.train_indices) for nested in nested_splits):
+            raise OofkitError(
+                f"{run.candidate.name} must be refitted without two folds, which leaves no rows. "
+                "Use three folds or more"
+            )
+        tasks = self._nested_tasks.setdefault(run.key, {})
+        missing = [nested for nested in nested_splits if nested.label not in tasks]
+        tasks |= self.create_fold_tasks(run, missing, uses_gpu=run.uses_gpu, is_nested=True)
+        values = np.r_[stored.get_repeat(split.repeat), stored.test].astype(float)
+        values = self._competition.evaluator.metric.to_training_scale(values)
+        dependencies = [tasks[nested.label] for nested in nested_splits]
+        arguments = (values, split, nested_splits, *dependencies)
+        return Task(merge_nested_predictions, arguments, name=run.candidate.name, is_shared=True)
 
     def get_shared_pipeline(self, run: CandidateRun) -> bytes | None:
         """Return the pickled shared feature pipeline of `run`, once one of its folds has ended."""
@@ -126,7 +158,13 @@ class TaskGraph:
         return key, self._datasets[key]
 
     def _get_encoding_tasks(
-        self, run: CandidateRun, splits: Sequence[CVSplit], dataset_key: str, encoder: Encoder
+        self,
+        run: CandidateRun,
+        splits: Sequence[CVSplit],
+        dataset_key: str,
+        encoder: Encoder,
+        *,
+        is_nested: bool,
     ) -> list[Task[Any]]:
         features = Features(*run.candidate.feature_steps.fold_steps, encoder)
         fingerprint = fingerprint_features(features, self._root)
@@ -136,7 +174,7 @@ class TaskGraph:
         tasks = []
         for split in splits:
             # A fold needs the encoded test rows to label them.
-            with_test = run.predicts_test(split) or run.candidate.pseudo_labels
+            with_test = (run.predicts_test(split) and not is_nested) or run.candidate.pseudo_labels
             key = (encoding_key, split.label, with_test)
             if key not in self._encoding_tasks:
                 self._encoding_tasks[key] = Task(

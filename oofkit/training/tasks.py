@@ -5,7 +5,7 @@ import pickle
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -128,6 +128,7 @@ def fit_fold(
     encoded_folds: Sequence[EncodedFold],
     *,
     with_test: bool,
+    base_predictions: Mapping[str, Array] = {},
     threads: int = 1,
     device: str = "cpu",
     time_limit_seconds: float = math.inf,
@@ -146,6 +147,8 @@ def fit_fold(
         The result of `encode_fold` for each of the candidate's encoders, in order.
     with_test : bool
         Also predict the test rows, and return the fitted pipeline.
+    base_predictions : mapping of str to ndarray of shape (train and test rows, outputs)
+        The result of `merge_nested_predictions` for each of `candidate.base_names`.
     threads : int, default=1
         Number of threads of each model.
     device : {"cpu", "cuda"}, default="cpu"
@@ -167,9 +170,11 @@ def fit_fold(
     options = FitOptions(threads=threads, device=device, deadline=start_time + seconds)
     context = FitContext(options, dataset.targets[0], candidate.fit_params.get(split.label, {}))
     pipeline = FoldPipeline()
+    fold = dataset.select_fold(split, with_test=with_test or candidate.pseudo_labels)
+    selected = {name: values[fold.rows.stored_indices] for name, values in base_predictions.items()}
     predictions = pipeline.fit_predict(
         candidate,
-        dataset.select_fold(split, with_test=with_test or candidate.pseudo_labels),
+        replace(fold, rows=fold.rows._replace(base_predictions=selected)),
         [encoded_fold.encodings for encoded_fold in encoded_folds],
         context,
     )
@@ -215,26 +220,44 @@ def run_fold_task(
     payload: bytes,
     dataset: Tracked[Dataset],
     split: CVSplit,
-    *encoded_folds: Tracked[EncodedFold],
+    *inputs: Tracked[Any],
     with_test: bool,
 ) -> Tracked[FoldResult]:
-    """Fit the `Candidate` in `payload` on `split`."""
+    """Fit the `Candidate` in `payload` on `split`, given its encodings and base predictions."""
     candidate = _load_payload(payload)
+    values = [item.value for item in inputs]
+    encoder_count = len(candidate.feature_steps.encoders)
     with configure_libraries(), track_file_reads() as input_files:
         result = fit_fold(
             dataset.value,
             split,
             candidate,
-            [encoded_fold.value for encoded_fold in encoded_folds],
+            values[:encoder_count],
+            base_predictions=dict(zip(candidate.base_names, values[encoder_count:], strict=True)),
             with_test=with_test,
             threads=allocation.cores,
             device="cpu" if allocation.gpu_index is None else "cuda",
             time_limit_seconds=allocation.time_limit_seconds,
         )
     # The earliest checksum wins, so that an edit during training makes the record stale.
-    for encoded_fold in encoded_folds:
-        input_files |= encoded_fold.input_files
+    for item in inputs:
+        input_files |= item.input_files
     return Tracked(result, input_files | dataset.input_files)
+
+
+def merge_nested_predictions(
+    _allocation: Allocation,
+    stored: Array,
+    split: CVSplit,
+    nested_splits: Sequence[CVSplit],
+    *results: Tracked[FoldResult],
+) -> Tracked[Array]:
+    """Return a record's `stored` predictions, with nested ones for the training rows of `split`."""
+    predictions = stored.copy()
+    for nested_split, result in zip(nested_splits, results, strict=True):
+        predictions[nested_split.validation_indices] = result.value.validation_predictions
+    predictions[split.validation_indices] = stored[split.validation_indices]
+    return Tracked(predictions, {})
 
 
 def run_function_task(

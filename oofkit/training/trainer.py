@@ -19,7 +19,7 @@ from oofkit.execution import ComputeConfig, DaskBackend, LocalBackend, Scheduler
 from oofkit.features import Features
 from oofkit.models import Candidate, Model
 from oofkit.progress import Progress
-from oofkit.store import PredictionRecord, PredictionStore
+from oofkit.store import PredictionRecord, Predictions, PredictionStore, RecordKind
 from oofkit.training.candidate_run import CandidateRun
 from oofkit.training.reproduction import list_test_labels, rebuild_candidate
 from oofkit.training.task_graph import TaskGraph
@@ -119,6 +119,8 @@ class Trainer:
             else LocalBackend(store.paths.scratch_directory)
         )
         self._task_graph = TaskGraph(competition, store.paths.root)
+        # An ablation replaces `store` and `features`, and must still find the base records.
+        self._base_source = (store, features)
 
     def __enter__(self) -> Self:
         return self
@@ -159,14 +161,16 @@ class Trainer:
             One result for each distinct candidate, in the given order.
         """
         candidates = _assign_unique_names(list(candidates), self.compute_key)
-        # Keys are computed before any feature function runs, since one may mutate its globals.
-        items = [self._prepare_run(candidate, validates=True) for candidate in candidates]
         results = {}
-        with closing(self._iterate_results(iter(items))) as iterator:
-            for result in iterator:
-                results[result.candidate.name] = result
-                if len(candidates) > 1:
-                    log_result(result)
+        for has_bases in (False, True):
+            stage = [c for c in candidates if bool(c.base_names) == has_bases]
+            # Keys are computed before any feature function runs, since one may mutate its globals.
+            items = [self._prepare_run(candidate, validates=True) for candidate in stage]
+            with closing(self._iterate_results(iter(items))) as iterator:
+                for result in iterator:
+                    results[result.candidate.name] = result
+                    if len(candidates) > 1:
+                        log_result(result)
         return [results[candidate.name] for candidate in candidates]
 
     def run(
@@ -219,9 +223,33 @@ class Trainer:
     def _create_run(
         self, candidate: Candidate, splits: Sequence[CVSplit] | None = None, restored_key: str = ""
     ) -> CandidateRun:
+        bases = [self._get_base_record(name, candidate) for name in candidate.base_names]
         return CandidateRun(
-            candidate, self.competition, self.store, self.features, splits, restored_key
+            candidate, self.competition, self.store, self.features, splits, restored_key, bases
         )
+
+    def _get_base_record(self, name: str, candidate: Candidate) -> PredictionRecord:
+        record = self._base_source[0].get_record(name)
+        if self.competition.evaluator.targets[0].key_columns:
+            raise OofkitError(
+                f"A forecast cannot read the record {name}, whose predictions come from other "
+                "origins. Give start_from a registered model, such as seasonal-linear."
+            )
+        if record.kind is not RecordKind.MODEL or record.base_records or name == candidate.name:
+            raise OofkitError(
+                f"{name} cannot be refitted on nested folds for {candidate.name}. Name another "
+                "model's record, which reads no record itself, or combine them in an ensemble."
+            )
+        return record
+
+    def _create_base_run(self, record: PredictionRecord) -> tuple[CandidateRun, Predictions]:
+        store, features = self._base_source
+        candidate = rebuild_candidate(record, store.context, {})
+        run = CandidateRun(candidate, self.competition, store, features)
+        run.uses_gpu = self.uses_gpu(
+            candidate.model_class, is_time_limited=bool(candidate.fit_params)
+        )
+        return run, store.load(record)
 
     def _prepare_run(
         self,
@@ -310,12 +338,17 @@ class Trainer:
     def _queue_tasks(self, run: CandidateRun) -> None:
         candidate = run.candidate
         splits = run.load_checkpoints()
-        if splits and candidate.model_class.resources.runs_in_process:
+        if splits and candidate.model_class.resources.runs_in_process and not run.base_records:
             self._task_graph.fit_in_process(run, splits)
         elif splits:
             is_time_limited = bool(candidate.seconds or candidate.fit_params)
             run.uses_gpu = self.uses_gpu(candidate.model_class, is_time_limited=is_time_limited)
-            run.tasks = self._task_graph.create_fold_tasks(run, splits, uses_gpu=run.uses_gpu)
+            run.tasks = self._task_graph.create_fold_tasks(
+                run,
+                splits,
+                uses_gpu=run.uses_gpu,
+                base_runs=[*map(self._create_base_run, run.base_records)],
+            )
         run.untimed_seconds = sum(result.seconds for result in run.fold_results.values())
         fold_tasks = list(run.tasks.values())
         queued_tasks = set(self.scheduler.active_tasks)

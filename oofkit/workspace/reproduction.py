@@ -80,7 +80,8 @@ def _collect_records(
     current_records: dict[str, PredictionRecord], record: PredictionRecord
 ) -> list[PredictionRecord]:
     """Return `record` and its members, recursively."""
-    trees = (_collect_records(current_records, current_records[name]) for name in record.members)
+    names = record.members | record.base_records
+    trees = (_collect_records(current_records, current_records[name]) for name in names)
     return [record, *(item for tree in trees for item in tree)]
 
 
