@@ -19,9 +19,9 @@ import joblib
 import numpy as np
 
 import oofkit
-from oofkit.search.candidate_spec import CandidateSpec
 from oofkit.search.costs import TableProfile
 from oofkit.search.portfolio import PORTFOLIO_FILE
+from oofkit.search.variants import create_candidate, get_feature_set
 from oofkit.training.dataset import build_dataset
 from oofkit.training.tasks import configure_libraries, encode_fold, fit_fold
 
@@ -41,7 +41,7 @@ CATBOOST = {"categories": 64, "rsm": 0.3}
 NETWORK = {"members": 1, "learning_rate": 0.025, "decay": 0.08}
 SMALL_NETWORK = NETWORK | {"width": 64, "depth": 2, "knots": 4}
 POOL = {
-    name: CandidateSpec(name, name.partition("-")[0], feature_set, 1, params)
+    name: create_candidate(name, name.partition("-")[0], feature_set, 1, params)
     for name, feature_set, params in (
         ("lightgbm-plain", "plain", MEDIUM | {"categories": 64, "feature_fraction": 0.5}),
         ("lightgbm-shallow", "encoded", SHALLOW),
@@ -89,7 +89,7 @@ class Table:
         encodings = {}
         with configure_libraries():
             for name in names:
-                candidate = POOL[name].replace_options(seconds=FOLD_SECONDS).create_candidate()
+                candidate = replace(POOL[name], seconds=FOLD_SECONDS)
                 encoders = candidate.feature_steps.encoders
                 for encoder in set(encoders) - encodings.keys():
                     start_time = time.monotonic()
@@ -164,7 +164,13 @@ def main() -> None:
         group = [t for t in tables if (t.profile.output_count > 1) == has_several_outputs]
         order = choose_order(group)
         portfolios[key] = [
-            vars(replace(POOL[name], relative_cost=measure_relative_cost(name, group)))
+            {
+                "name": name,
+                "model": POOL[name].model,
+                "feature_set": get_feature_set(POOL[name].features),
+                "relative_cost": measure_relative_cost(name, group),
+                "params": POOL[name].params,
+            }
             for name in order
         ]
         held_out = [

@@ -73,6 +73,8 @@ class Candidate:
     fit_params : mapping, optional
         By split label and then fit label, parameters that override `params` in that one fit.
         They repeat a time-limited record exactly.
+    relative_cost : float, default=1
+        For a search's schedule: approximate seconds for one fold of 5,000 rows and 20 columns.
 
     Examples
     --------
@@ -100,6 +102,7 @@ class Candidate:
     max_rows: int | None = None
     max_columns: int | None = None
     fit_params: Mapping[str, Mapping[str, Mapping[str, Any]]] = field(default_factory=dict)
+    relative_cost: float = 1
 
     def __post_init__(self) -> None:
         self._validate_fields()
@@ -138,6 +141,11 @@ class Candidate:
     def base_names(self) -> list[str]:
         """The records whose predictions this candidate reads."""
         return list(dict.fromkeys([*self.meta_features, *filter(None, [self.margin_record])]))
+
+    @property
+    def is_subsampled(self) -> bool:
+        """Whether the folds are fitted on part of the rows or columns."""
+        return bool(self.max_rows or self.max_columns)
 
     @property
     def takes_frame(self) -> bool:

@@ -15,8 +15,7 @@ from oofkit.features import (
     TextScores,
     find_text_columns,
 )
-from oofkit.models import MODELS, Model
-from oofkit.search.candidate_spec import CandidateSpec
+from oofkit.models import MODELS, Candidate, Model
 from oofkit.tasks.objectives import MAX_SIMPLIFIED_CLASSES
 
 COLUMNS_PER_TEXT = 14  # Its topics, its length and its word count.
@@ -136,21 +135,22 @@ class TableProfile:
             ENCODER_COSTS.get(step_class, 0) * table_cost * self.target_count * class_factor
         )
 
-    def count_fits(self, spec: CandidateSpec) -> int:
+    def count_fits(self, spec: Candidate) -> int:
         """Return the number of models in one fold: one for each target, unless they share one."""
         is_joint = MODELS[spec.model].accepts_multiple_targets and not (
-            spec.features.encoders or spec.options.get("log_target")
+            spec.features.encoders or spec.log_target
         )
         return 1 if is_joint else self.target_count
 
-    def estimate_fold_seconds(self, spec: CandidateSpec, *, uses_gpu: bool = False) -> float:
+    def estimate_fold_seconds(self, spec: Candidate, *, uses_gpu: bool = False) -> float:
         """Return the time of one fold without a time limit, excluding its encoders."""
         prediction_rows = self.estimate_prediction_rows(spec)
-        row_fraction = (spec.options.get("max_rows", self.row_count) + prediction_rows) / (
+        row_fraction = ((spec.max_rows or self.row_count) + prediction_rows) / (
             self.row_count + prediction_rows
         )
-        table_columns = self.column_count + EMBEDDING_COLUMNS * ("embedded" in spec.feature_set)
-        used_columns = spec.options.get("max_columns", table_columns)
+        is_embedded = TextEmbeddings() in spec.features.options
+        table_columns = self.column_count + EMBEDDING_COLUMNS * is_embedded
+        used_columns = spec.max_columns or table_columns
         column_count = used_columns + OMITTED_COLUMN_COST * (table_columns - used_columns)
         fit_count = self.count_fits(spec)
         is_joint = MODELS[spec.model].accepts_multiple_targets
@@ -165,6 +165,6 @@ class TableProfile:
             / (GPU_SPEEDUP if uses_gpu else 1)
         )
 
-    def estimate_prediction_rows(self, spec: CandidateSpec) -> float:
+    def estimate_prediction_rows(self, spec: Candidate) -> float:
         """Return the number of training rows that cost as much as one fold's predictions."""
         return MODELS[spec.model].resources.predicted_row_cost * self.predicted_row_count

@@ -4,12 +4,15 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
-from oofkit.models import MODELS
+from pydantic import PlainSerializer, PlainValidator
+
+from oofkit.models import MODELS, Candidate
 from oofkit.models.boosting import Booster
-from oofkit.search.candidate_spec import CandidateSpec, mutate_spec
 from oofkit.search.costs import TableProfile
+from oofkit.search.variants import drop_costly_encoders, mutate_candidate, subsample
 
 # A candidate that adapts to its time limit gets between these fractions of the available time. One
 # converged model is worth more than several truncated ones, and a second family more than a
@@ -49,7 +52,9 @@ class Trial:
         The distance of its score from a perfect one, once it has a record.
     """
 
-    spec: CandidateSpec
+    spec: Annotated[
+        Candidate, PlainValidator(Candidate.from_json), PlainSerializer(Candidate.to_json)
+    ]
     fold_seconds: list[float] = field(default_factory=list)
     unlimited_seconds: float | None = None
     error: float | None = None
@@ -82,7 +87,7 @@ class SearchPolicy:
 
     Parameters
     ----------
-    portfolio : sequence of CandidateSpec
+    portfolio : sequence of Candidate
         In order of prior gain per second.
     profile : TableProfile
         The prior costs.
@@ -96,11 +101,11 @@ class SearchPolicy:
 
     def __init__(
         self,
-        portfolio: Sequence[CandidateSpec],
+        portfolio: Sequence[Candidate],
         profile: TableProfile,
         trials: dict[str, Trial],
         *,
-        uses_gpu: Callable[[CandidateSpec], bool] = lambda _: False,
+        uses_gpu: Callable[[Candidate], bool] = lambda _: False,
         allows_variants: bool = True,
     ) -> None:
         self.trials = trials
@@ -115,11 +120,11 @@ class SearchPolicy:
 
     def ask(
         self,
-        get_free_time: Callable[[CandidateSpec], FreeTime],
+        get_free_time: Callable[[Candidate], FreeTime],
         weights: Mapping[str, float],
         *,
         has_spare_cores: bool = False,
-    ) -> CandidateSpec | None:
+    ) -> Candidate | None:
         """Return the next candidate with its fold time limit, or None if none can become useful.
 
         Parameters
@@ -157,7 +162,7 @@ class SearchPolicy:
         self.trials[name].error = error
         self.trials[name].has_failed = error is None
 
-    def estimate_fold_seconds(self, spec: CandidateSpec) -> float:
+    def estimate_fold_seconds(self, spec: Candidate) -> float:
         """Return the expected time of one fold without a time limit, excluding its encoders."""
         ratio = self._model_ratios.get(spec.model, self._machine_ratio)
         return ratio * self._get_prior_seconds(spec)
@@ -166,7 +171,7 @@ class SearchPolicy:
         """Return the expected time of an encoder on one fold, or of a vectorizer option."""
         return self._machine_ratio * self._profile.estimate_step_seconds(step_class)
 
-    def _get_prior_seconds(self, spec: CandidateSpec) -> float:
+    def _get_prior_seconds(self, spec: Candidate) -> float:
         if spec.name not in self._prior_seconds:
             seconds = self._profile.estimate_fold_seconds(spec, uses_gpu=self._uses_gpu(spec))
             self._prior_seconds[spec.name] = seconds
@@ -179,7 +184,7 @@ class SearchPolicy:
             if (seconds := trial.unlimited_seconds) is not None:
                 prior = self._get_prior_seconds(trial.spec)
                 # A truncated fit would have taken longer, so it can only raise an estimate.
-                limit = trial.spec.options["seconds"]
+                limit = trial.spec.seconds or math.inf
                 is_truncated = LIMITED_FRACTION * limit < seconds <= max(trial.fold_seconds)
                 totals.append((trial.spec, max(seconds, prior * is_truncated), prior))
         self._machine_ratio = _pool_ratio([t for t in totals if not self._uses_gpu(t[0])], 1)
@@ -212,28 +217,26 @@ class SearchPolicy:
             gains[model] = 0 if is_dropped else statistics.median([lift, *WEIGHT_LIFT_RANGE]) ** 0.5
         return gains
 
-    def _resume_candidate(
-        self, get_free_time: Callable[[CandidateSpec], FreeTime]
-    ) -> CandidateSpec | None:
+    def _resume_candidate(self, get_free_time: Callable[[Candidate], FreeTime]) -> Candidate | None:
         """Return an interrupted candidate as it was, so that its completed folds are reused."""
         while self._interrupted_specs:
             spec = self._interrupted_specs.pop(0)
-            seconds = min(self.estimate_fold_seconds(spec), spec.options["seconds"])
+            seconds = min(self.estimate_fold_seconds(spec), spec.seconds or math.inf)
             if seconds < self._get_fold_seconds(spec, get_free_time(spec)):
                 return spec
             del self.trials[spec.name]
         return None
 
     def _choose_candidate(
-        self, get_free_time: Callable[[CandidateSpec], FreeTime], gains: Mapping[str, float]
-    ) -> CandidateSpec | None:
+        self, get_free_time: Callable[[Candidate], FreeTime], gains: Mapping[str, float]
+    ) -> Candidate | None:
         """Return the portfolio's affordable candidate of the highest priority."""
         variants = sorted(self._rank_variants(gains), key=lambda variant: -variant[0])
         specs = [spec for _, spec in variants if self._is_affordable(spec, get_free_time(spec))]
         if variants and all(trial.has_failed for trial in self.trials.values()):
             # However short the time, a search fits one model.
             first = next((s for s in self._portfolio if s.name not in self.trials), variants[0][1])
-            reductions = [first, *self._list_reductions(first.drop_costly_encoders())]
+            reductions = [first, *self._list_reductions(drop_costly_encoders(first))]
             reductions = [spec for spec in reductions if spec.name not in self.trials]
             affordable = (s for s in reductions if self._is_affordable(s, get_free_time(s)))
             specs[:0] = [*affordable][:1] or reductions[-1:]
@@ -242,7 +245,7 @@ class SearchPolicy:
         other_families = [s for s in specs if _get_family(s) is not _get_family(specs[0])]
         return self._limit_time(specs[0], get_free_time(specs[0]), other_families)
 
-    def _rank_variants(self, gains: Mapping[str, float]) -> Iterator[tuple[float, CandidateSpec]]:
+    def _rank_variants(self, gains: Mapping[str, float]) -> Iterator[tuple[float, Candidate]]:
         """Yield each untried candidate with its priority, and again without its encoders."""
         slowdowns = [self.estimate_fold_seconds(s) / s.relative_cost for s in self._portfolio]
         tolerated_slowdown = TOLERATED_SLOWDOWN * statistics.median_low(sorted(slowdowns)[:3])
@@ -251,10 +254,10 @@ class SearchPolicy:
             priority /= max(slowdown / tolerated_slowdown, 1) ** 0.5
             if priority and spec.name not in self.trials:
                 yield priority, spec
-                if (plain := spec.drop_costly_encoders()).name not in {*self.trials, spec.name}:
+                if (plain := drop_costly_encoders(spec)).name not in {*self.trials, spec.name}:
                     yield ENCODER_FREE_DISCOUNT * priority, plain
 
-    def _list_reductions(self, spec: CandidateSpec) -> Iterator[CandidateSpec]:
+    def _list_reductions(self, spec: Candidate) -> Iterator[Candidate]:
         """Yield `spec`, and then halve the columns of a wide table, and otherwise the rows."""
         yield spec
         profile = self._profile
@@ -266,14 +269,15 @@ class SearchPolicy:
                 column_count //= 2
             elif (row_count := row_count // 2) < min_rows:
                 return
-            yield spec.subsample(
+            yield subsample(
+                spec,
                 _round_count(row_count) if row_count < profile.row_count else None,
                 _round_count(column_count) if column_count < profile.column_count else None,
             )
 
     def _mutate_specs(
         self, weights: Mapping[str, float], gains: Mapping[str, float], *, mutates_running: bool
-    ) -> Iterator[CandidateSpec]:
+    ) -> Iterator[Candidate]:
         parents = [
             trial.spec
             for trial in self.trials.values()
@@ -283,21 +287,21 @@ class SearchPolicy:
         ]
         parents = [spec for spec in parents if not spec.is_subsampled] or parents
         for attempt in range(MAX_MUTATION_ATTEMPTS if parents else 0):
-            last_seed = max(trial.spec.options.get("seed", 0) for trial in self.trials.values())
-            yield mutate_spec(parents, weights, last_seed + 1 + attempt)
+            last_seed = max(trial.spec.seed for trial in self.trials.values())
+            yield mutate_candidate(parents, weights, last_seed + 1 + attempt)
 
-    def _get_fold_seconds(self, spec: CandidateSpec, free_time: FreeTime) -> float:
+    def _get_fold_seconds(self, spec: Candidate, free_time: FreeTime) -> float:
         """Return the time that each fold of `spec` could have after its missing features."""
         missing_options = set(spec.features.options) - self._computed_steps
         option_seconds = sum(self.estimate_step_seconds(type(step)) for step in missing_options)
         seconds = (free_time.seconds - option_seconds) / free_time.wave_count
         return seconds - self._estimate_encoder_seconds(spec)
 
-    def _estimate_encoder_seconds(self, spec: CandidateSpec) -> float:
+    def _estimate_encoder_seconds(self, spec: Candidate) -> float:
         encodings = set(_list_encodings(spec)) - self._computed_steps
         return sum(self.estimate_step_seconds(type(encoder)) for encoder, *_ in encodings)
 
-    def _get_min_seconds(self, spec: CandidateSpec) -> float:
+    def _get_min_seconds(self, spec: Candidate) -> float:
         """Return the shortest time in which a fold of `spec` is useful."""
         fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
         family = _get_family(spec)
@@ -306,7 +310,7 @@ class SearchPolicy:
         overhead_seconds = MIN_FIT_SECONDS * self._profile.count_fits(spec)
         return max(fraction * self.estimate_fold_seconds(spec), overhead_seconds)
 
-    def _is_affordable(self, spec: CandidateSpec, free_time: FreeTime) -> bool:
+    def _is_affordable(self, spec: Candidate, free_time: FreeTime) -> bool:
         max_encoder_seconds = MAX_ENCODER_FRACTION * free_time.seconds / free_time.wave_count
         return (
             self._get_min_seconds(spec) <= self._get_fold_seconds(spec, free_time)
@@ -314,8 +318,8 @@ class SearchPolicy:
         )
 
     def _limit_time(
-        self, spec: CandidateSpec, free_time: FreeTime, successors: Sequence[CandidateSpec]
-    ) -> CandidateSpec:
+        self, spec: Candidate, free_time: FreeTime, successors: Sequence[Candidate]
+    ) -> Candidate:
         """Return `spec` with its share of the time, or all if no successor could use the rest."""
         available_seconds = self._get_fold_seconds(spec, free_time)
         bounds = [
@@ -329,21 +333,21 @@ class SearchPolicy:
         required_seconds = min(map(self._get_min_seconds, anytime_successors), default=math.inf)
         if available_seconds - seconds < required_seconds:
             seconds = available_seconds
-        return spec.replace_options(seconds=round(max(seconds, min_seconds), 2))
+        return replace(spec, seconds=round(float(max(seconds, min_seconds)), 2))
 
 
-def _get_family(spec: CandidateSpec) -> type:
+def _get_family(spec: Candidate) -> type:
     """Return the model's class, or one class for all boosters, whose errors are alike."""
     return Booster if issubclass(MODELS[spec.model], Booster) else MODELS[spec.model]
 
 
-def _pool_ratio(totals: Sequence[tuple[CandidateSpec, float, float]], prior_ratio: float) -> float:
+def _pool_ratio(totals: Sequence[tuple[Candidate, float, float]], prior_ratio: float) -> float:
     """Return the measured over the prior seconds, shrunk toward `prior_ratio`."""
     measured_seconds = sum(seconds for _, seconds, _ in totals) + PRIOR_SECONDS * prior_ratio
     return measured_seconds / (sum(prior for *_, prior in totals) + PRIOR_SECONDS)
 
 
-def _list_encodings(spec: CandidateSpec) -> list[tuple[object, object, str]]:
+def _list_encodings(spec: Candidate) -> list[tuple[object, object, str]]:
     """Return a key for each encoding. Only candidates with the same dataset can share one."""
     features = spec.features
     return [(encoder, features.options, features.original) for encoder in features.encoders]

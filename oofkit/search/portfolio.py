@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from oofkit.competition import Competition
-from oofkit.features import TextEmbeddings, find_id_columns
+from oofkit.features import Features, TextEmbeddings, find_id_columns
 from oofkit.forecasting import list_forecast_candidates
-from oofkit.models import MODELS
-from oofkit.search.candidate_spec import CandidateSpec
+from oofkit.models import MODELS, Candidate
 from oofkit.search.costs import TableProfile
+from oofkit.search.variants import FEATURE_SETS, create_candidate, replace_features, subsample
 from oofkit.tasks.survival import EVENT_COLUMN
 
 logger = logging.getLogger("oofkit")
@@ -57,40 +57,42 @@ _WIDE_MLP = {"width": 192, "decay": 1.0, "sparsity": 2e-5, "learning_rate": 0.02
 _LARGE_MLP = {"members": 1, "learning_rate": 0.025, "decay": 0.08}
 
 _SMALL_TABLE_SPECS = [
-    CandidateSpec("lightgbm-quick", "lightgbm", "plain", 0.25, {"learning_rate": 0.15}),
-    CandidateSpec("lightgbm-random", "lightgbm", "rich", 0.9, _RANDOM | {"learning_rate": 0.06}),
-    CandidateSpec("splines-rich", "splines", "rich", 0.15),
-    CandidateSpec("gaussian-process-log", "gaussian-process", "plain", 1.8, _GAUSSIAN, _LOG),
-    CandidateSpec("catboost-rich", "catboost", "rich", 0.9, _CATBOOST | {"rsm": 0.3}),
-    CandidateSpec("mlp-encoded", "mlp", "encoded", 1.2),
-    CandidateSpec("gaussian-process-plain", "gaussian-process", "plain", 1.8, _GAUSSIAN),
-    CandidateSpec("kernel-rich", "kernel", "rich", 0.5),
-    CandidateSpec("gaussian-process-rich", "gaussian-process", "rich", 2, _GAUSSIAN),
-    CandidateSpec("xgboost-stumps", "xgboost", "numbers", 0.4, _STUMPS),
-    CandidateSpec("xgboost-encoded", "xgboost", "encoded", 0.6),
-    CandidateSpec("mlp-wide", "mlp", "encoded", 2, _WIDE_MLP),
-    CandidateSpec("lightgbm-log", "lightgbm", "rich", 0.6, _ENCODED, _LOG),
-    CandidateSpec("catboost-encoded", "catboost", "encoded", 0.9, _CATBOOST),
-    CandidateSpec("mlp-rich", "mlp", "rich", 1.3),
-    CandidateSpec("xgboost-deep", "xgboost", "derived", 0.9, _DEEP | {"reg_lambda": 1}),
-    CandidateSpec("lightgbm-rich", "lightgbm", "rich", 0.6, _ENCODED | {"feature_fraction": 0.4}),
-    CandidateSpec(
+    create_candidate("lightgbm-quick", "lightgbm", "plain", 0.25, {"learning_rate": 0.15}),
+    create_candidate("lightgbm-random", "lightgbm", "rich", 0.9, _RANDOM | {"learning_rate": 0.06}),
+    create_candidate("splines-rich", "splines", "rich", 0.15),
+    create_candidate("gaussian-process-log", "gaussian-process", "plain", 1.8, _GAUSSIAN, _LOG),
+    create_candidate("catboost-rich", "catboost", "rich", 0.9, _CATBOOST | {"rsm": 0.3}),
+    create_candidate("mlp-encoded", "mlp", "encoded", 1.2),
+    create_candidate("gaussian-process-plain", "gaussian-process", "plain", 1.8, _GAUSSIAN),
+    create_candidate("kernel-rich", "kernel", "rich", 0.5),
+    create_candidate("gaussian-process-rich", "gaussian-process", "rich", 2, _GAUSSIAN),
+    create_candidate("xgboost-stumps", "xgboost", "numbers", 0.4, _STUMPS),
+    create_candidate("xgboost-encoded", "xgboost", "encoded", 0.6),
+    create_candidate("mlp-wide", "mlp", "encoded", 2, _WIDE_MLP),
+    create_candidate("lightgbm-log", "lightgbm", "rich", 0.6, _ENCODED, _LOG),
+    create_candidate("catboost-encoded", "catboost", "encoded", 0.9, _CATBOOST),
+    create_candidate("mlp-rich", "mlp", "rich", 1.3),
+    create_candidate("xgboost-deep", "xgboost", "derived", 0.9, _DEEP | {"reg_lambda": 1}),
+    create_candidate(
+        "lightgbm-rich", "lightgbm", "rich", 0.6, _ENCODED | {"feature_fraction": 0.4}
+    ),
+    create_candidate(
         "xgboost-rich", "xgboost", "rich", 1.0, {"colsample_bytree": 0.4, "max_depth": 5}
     ),
-    CandidateSpec("extra-trees-rich", "extra-trees", "rich", 0.7, {"n_estimators": 80}),
-    CandidateSpec("tabicl-plain", "tabicl", "plain", 60),
-    CandidateSpec("realmlp-encoded", "realmlp", "encoded", 60),
-    CandidateSpec("tabm-encoded", "tabm", "encoded", 200),
+    create_candidate("extra-trees-rich", "extra-trees", "rich", 0.7, {"n_estimators": 80}),
+    create_candidate("tabicl-plain", "tabicl", "plain", 60),
+    create_candidate("realmlp-encoded", "realmlp", "encoded", 60),
+    create_candidate("tabm-encoded", "tabm", "encoded", 200),
 ]
 _LARGE_TABLE_SPECS = [
-    CandidateSpec("gaussian-process-log", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN, _LOG),
-    CandidateSpec("mlp-derived", "mlp", "derived", 1.5, _LARGE_MLP | {"width": 128}),
-    CandidateSpec("lightgbm-log", "lightgbm", "rich", 1.8, _ENCODED | _WIDE, _LOG),
-    CandidateSpec("gaussian-process-plain", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN),
-    CandidateSpec("splines-rich", "splines", "rich", 0.5),
-    CandidateSpec("catboost-encoded", "catboost", "encoded", 2, _CATBOOST),
-    CandidateSpec("realmlp-encoded", "realmlp", "encoded", 60),
-    CandidateSpec("tabm-encoded", "tabm", "encoded", 200),
+    create_candidate("gaussian-process-log", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN, _LOG),
+    create_candidate("mlp-derived", "mlp", "derived", 1.5, _LARGE_MLP | {"width": 128}),
+    create_candidate("lightgbm-log", "lightgbm", "rich", 1.8, _ENCODED | _WIDE, _LOG),
+    create_candidate("gaussian-process-plain", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN),
+    create_candidate("splines-rich", "splines", "rich", 0.5),
+    create_candidate("catboost-encoded", "catboost", "encoded", 2, _CATBOOST),
+    create_candidate("realmlp-encoded", "realmlp", "encoded", 60),
+    create_candidate("tabm-encoded", "tabm", "encoded", 200),
 ]
 _TWO_PART = {"target_transform": "two-part"}
 _COX = {"target_transform": "cox"}
@@ -105,50 +107,52 @@ _FEW_LEAVES = _ENCODED | {
 }
 _SMALL_MLP = _LARGE_MLP | {"width": 64, "depth": 2, "knots": 4}
 _TWO_PART_SPECS = [
-    CandidateSpec("lightgbm-two-part", "lightgbm", "plain", 0.6, _FEW_LEAVES, _TWO_PART),
-    CandidateSpec("splines-two-part", "splines", "plain", 0.2, {}, _TWO_PART),
-    CandidateSpec(
+    create_candidate("lightgbm-two-part", "lightgbm", "plain", 0.6, _FEW_LEAVES, _TWO_PART),
+    create_candidate("splines-two-part", "splines", "plain", 0.2, {}, _TWO_PART),
+    create_candidate(
         "catboost-two-part", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _TWO_PART
     ),
-    CandidateSpec("mlp-two-part", "mlp", "plain", 0.6, _SMALL_MLP, _TWO_PART),
+    create_candidate("mlp-two-part", "mlp", "plain", 0.6, _SMALL_MLP, _TWO_PART),
 ]
 _LIKELIHOOD_SPECS = [
-    CandidateSpec("catboost-aft", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _AFT),
-    CandidateSpec("xgboost-cox", "xgboost", "plain", 0.6, _SHALLOW, _COX),
-    CandidateSpec("xgboost-aft", "xgboost", "plain", 0.7, _SHALLOW, _AFT),
+    create_candidate("catboost-aft", "catboost", "plain", 1.2, _CATBOOST | {"rsm": 0.3}, _AFT),
+    create_candidate("xgboost-cox", "xgboost", "plain", 0.6, _SHALLOW, _COX),
+    create_candidate("xgboost-aft", "xgboost", "plain", 0.7, _SHALLOW, _AFT),
 ]
-_RIDGE_SPEC = CandidateSpec("ridge-plain", "ridge", "plain", 0.03)
-_KERNEL_SPEC = CandidateSpec("kernel-plain", "kernel", "plain", 0.4)
+_RIDGE_SPEC = create_candidate("ridge-plain", "ridge", "plain", 0.03)
+_KERNEL_SPEC = create_candidate("kernel-plain", "kernel", "plain", 0.4)
 _DIVERSITY_SPECS = [
-    CandidateSpec("extra-trees-plain", "extra-trees", "plain", 0.8, _UNPRUNED_FOREST),
-    CandidateSpec("svm-plain", "svm", "plain", 1.5),
+    create_candidate("extra-trees-plain", "extra-trees", "plain", 0.8, _UNPRUNED_FOREST),
+    create_candidate("svm-plain", "svm", "plain", 1.5),
 ]
 _MANY_OUTPUT_SPECS = [
     _RIDGE_SPEC,
     _KERNEL_SPEC,
-    CandidateSpec("logistic-plain", "logistic", "plain", 0.08),
-    CandidateSpec("mlp-plain", "mlp", "plain", 0.9),
-    CandidateSpec("splines-plain", "splines", "plain", 0.15),
+    create_candidate("logistic-plain", "logistic", "plain", 0.08),
+    create_candidate("mlp-plain", "mlp", "plain", 0.9),
+    create_candidate("splines-plain", "splines", "plain", 0.15),
 ]
 _TEXT_SPECS = [
-    CandidateSpec("sparse-linear-ngrams", "sparse-linear", "ngrams", 0.1),
-    CandidateSpec("sparse-linear-unweighted-ngrams", "sparse-linear", "ngrams", 0.1, _UNWEIGHTED),
+    create_candidate("sparse-linear-ngrams", "sparse-linear", "ngrams", 0.1),
+    create_candidate(
+        "sparse-linear-unweighted-ngrams", "sparse-linear", "ngrams", 0.1, _UNWEIGHTED
+    ),
 ]
 _EMBEDDING_SPECS = [
-    CandidateSpec("ridge-embedded", "ridge", "embedded", 0.03),
-    CandidateSpec("kernel-embedded", "kernel", "embedded", 0.15),
-    CandidateSpec("mlp-embedded", "mlp", "embedded", 0.3),
+    create_candidate("ridge-embedded", "ridge", "embedded", 0.03),
+    create_candidate("kernel-embedded", "kernel", "embedded", 0.15),
+    create_candidate("mlp-embedded", "mlp", "embedded", 0.3),
 ]
-_ID_CATBOOST_SPEC = CandidateSpec("catboost-ids", "catboost", "ids", 3, _ID_CATBOOST)
+_ID_CATBOOST_SPEC = create_candidate("catboost-ids", "catboost", "ids", 3, _ID_CATBOOST)
 _ID_SPECS = [
-    CandidateSpec("lightgbm-ids-pairs", "lightgbm", "ids-pairs", 1.2, _ID_LIGHTGBM),
-    CandidateSpec("mlp-ids-pairs", "mlp", "ids-pairs", 1.5),
+    create_candidate("lightgbm-ids-pairs", "lightgbm", "ids-pairs", 1.2, _ID_LIGHTGBM),
+    create_candidate("mlp-ids-pairs", "mlp", "ids-pairs", 1.5),
     _ID_CATBOOST_SPEC,
-    CandidateSpec("sparse-linear-ids", "sparse-linear", "ids", 1, {"cross_order": 3}),
+    create_candidate("sparse-linear-ids", "sparse-linear", "ids", 1, {"cross_order": 3}),
 ]
 
 
-def list_candidate_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+def list_candidate_specs(competition: Competition, profile: TableProfile) -> list[Candidate]:
     """Return the portfolio for `competition`. The first entry is the cheapest that suits it."""
     portfolios = {
         "tabular": _list_tabular_specs,
@@ -162,31 +166,37 @@ def list_candidate_specs(competition: Competition, profile: TableProfile) -> lis
     for model, reason in reasons.items():
         if reason and not MODELS[model].extra:
             logger.info("The search omits %s: %s.", model, reason)
-    options = {"refit": REFIT_WEIGHT} if profile.is_refitted else {}
-    return [spec.replace_options(**options) for spec in specs if not reasons[spec.model]]
+    refit = REFIT_WEIGHT if profile.is_refitted else False
+    return [replace(spec, refit=refit) for spec in specs if not reasons[spec.model]]
 
 
-def _list_forecast_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+def _list_forecast_specs(competition: Competition, profile: TableProfile) -> list[Candidate]:
     candidates = list_forecast_candidates(competition.evaluator.targets[0])
-    return [CandidateSpec(feature_set="plain", **candidate._asdict()) for candidate in candidates]
+    return [
+        create_candidate(feature_set="plain", **candidate._asdict()) for candidate in candidates
+    ]
 
 
-def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list[Candidate]:
     specs = list(_SMALL_TABLE_SPECS)
     is_large = len(competition.train_ids) >= LARGE_TABLE_ROWS
     if is_large:
         key = "several outputs" if profile.output_count > 1 else "one output"
-        learned = [CandidateSpec(**entry) for entry in json.loads(PORTFOLIO_FILE.read_bytes())[key]]
+        learned = [
+            create_candidate(**entry) for entry in json.loads(PORTFOLIO_FILE.read_bytes())[key]
+        ]
         others = specs[1:] if profile.row_count < MAX_LOCAL_MODEL_ROWS else []
         specs = [
             *learned[:LEADING_COUNT],
             *_interleave(learned[LEADING_COUNT:], [*_LARGE_TABLE_SPECS, *others]),
         ]
     if not _has_skewed_targets(competition):
-        specs = [spec for spec in specs if not spec.options.get("log_target")]
+        specs = [spec for spec in specs if not spec.log_target]
     if len(competition.original_y):
         booster = next(spec for spec in specs[1:] if spec.model == "lightgbm")
-        specs.insert(2, replace(booster, name="lightgbm-original", feature_set="original"))
+        specs.insert(
+            2, replace(booster, name="lightgbm-original", features=FEATURE_SETS["original"])
+        )
     if profile.row_count <= MAX_KERNEL_ROWS:
         specs.insert(3, _KERNEL_SPEC)
         specs[SECONDARY_RANK:SECONDARY_RANK] = _DIVERSITY_SPECS
@@ -204,8 +214,8 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         # One model for a few informative columns, and one for many weak ones.
         penalty = {"alpha": profile.column_count}
         specs[:0] = [
-            _RIDGE_SPEC.subsample(None, SCREENED_COLUMNS),
-            CandidateSpec("logistic-regularized", "logistic", "plain", 0.03, penalty),
+            subsample(_RIDGE_SPEC, None, SCREENED_COLUMNS),
+            create_candidate("logistic-regularized", "logistic", "plain", 0.03, penalty),
         ]
     if profile.character_count:
         embedding_specs = [] if TextEmbeddings.get_unavailable_reason() else _EMBEDDING_SPECS
@@ -213,11 +223,11 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
     return specs
 
 
-def _interleave(*lists: list[CandidateSpec]) -> list[CandidateSpec]:
+def _interleave(*lists: list[Candidate]) -> list[Candidate]:
     return [spec for specs in zip_longest(*lists) for spec in specs if spec]
 
 
-def _list_survival_specs(competition: Competition, profile: TableProfile) -> list[CandidateSpec]:
+def _list_survival_specs(competition: Competition, profile: TableProfile) -> list[Candidate]:
     """Alternate the tabular candidates, which fit a risk score, with those of other transforms."""
     first, *specs = _list_tabular_specs(competition, profile)
     censored_fraction = 1 - competition.label_columns[EVENT_COLUMN].mean()
@@ -235,5 +245,5 @@ def _has_skewed_targets(competition: Competition) -> bool:
     return any(task.is_skewed(y) for task, y in zip(evaluator.targets, evaluator.y.T, strict=True))
 
 
-def _add_text_scores(spec: CandidateSpec) -> CandidateSpec:
-    return spec.replace_features(f"{spec.feature_set}-text".removeprefix("plain-"))
+def _add_text_scores(spec: Candidate) -> Candidate:
+    return replace_features(spec, Features(spec.features, FEATURE_SETS["text"]))

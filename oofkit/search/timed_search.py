@@ -15,7 +15,6 @@ from oofkit.execution import TaskState
 from oofkit.file_io import write_bytes
 from oofkit.hashing import compute_digest
 from oofkit.models import MODELS, Candidate
-from oofkit.search.candidate_spec import CandidateSpec
 from oofkit.search.costs import TableProfile
 from oofkit.search.ensemble_updater import EnsembleUpdater
 from oofkit.search.policy import MIN_FIT_SECONDS, FreeTime, SearchPolicy, Trial
@@ -60,7 +59,7 @@ class SearchState:
     trials: dict[str, Trial] = field(default_factory=dict)
 
     @property
-    def completed_specs(self) -> list[CandidateSpec]:
+    def completed_specs(self) -> list[Candidate]:
         """The candidates that produced a record."""
         return [trial.spec for trial in self.trials.values() if trial.error is not None]
 
@@ -69,7 +68,7 @@ class SearchState:
         """Return the saved state, or an empty one if the store has none of its records."""
         try:
             state = _STATE_ADAPTER.validate_json(_get_state_path(store).read_bytes())
-        except FileNotFoundError, ValidationError:
+        except FileNotFoundError, KeyError, ValidationError:
             return cls()
         names = {spec.name for spec in state.completed_specs}
         return cls() if names.isdisjoint(store.list_names()) else state
@@ -133,7 +132,7 @@ class TimedSearch:
             # Subsampling would break a forecast's lags, and mutations would overfit its backtest.
             allows_variants=not competition.cv_plan.is_backtest,
         )
-        self._running_specs: dict[str, CandidateSpec] = {}
+        self._running_specs: dict[str, Candidate] = {}
         self._has_new_result = False
         self._has_record = bool(self._state.completed_specs)
 
@@ -160,7 +159,7 @@ class TimedSearch:
         """Reactivate the completed records. A corrupt one is retrained."""
         stored_names = set(self._trainer.store.list_names())
         specs = [spec for spec in self._state.completed_specs if spec.name in stored_names]
-        for result in self._trainer.run(spec.create_candidate() for spec in specs):
+        for result in self._trainer.run(specs):
             if not result.cached:
                 log_result(result)
             if result.record:
@@ -199,10 +198,10 @@ class TimedSearch:
             return deadline
         return max(deadline, self._scheduler.clock() + MIN_FIT_SECONDS)
 
-    def _uses_gpu(self, spec: CandidateSpec) -> bool:
+    def _uses_gpu(self, spec: Candidate) -> bool:
         return self._trainer.uses_gpu(MODELS[spec.model], is_time_limited=True)
 
-    def _ask_policy(self, optimism: float = 1) -> CandidateSpec | None:
+    def _ask_policy(self, optimism: float = 1) -> Candidate | None:
         """Ask for a candidate, as if `optimism` times the free time remained."""
         free_times = [self._forecast_free_time(uses_gpu=flag) for flag in (False, True)]
         free_times = [replace(time, seconds=optimism * time.seconds) for time in free_times]
@@ -224,7 +223,7 @@ class TimedSearch:
             if spec:
                 self._running_specs[spec.name] = spec
                 self._save_state()
-                yield spec.create_candidate()
+                yield spec
             elif self._running_specs:
                 # Only a fold that ends sooner than estimated can make a candidate affordable.
                 self._has_new_result = False
@@ -256,7 +255,7 @@ class TimedSearch:
         task_seconds = {}
         for name, spec in self._running_specs.items():
             if self._uses_gpu(spec) == uses_gpu:
-                expected_seconds = min(policy.estimate_fold_seconds(spec), spec.options["seconds"])
+                expected_seconds = min(policy.estimate_fold_seconds(spec), spec.seconds or math.inf)
                 task_seconds[name] = statistics.fmean(
                     policy.trials[name].fold_seconds or [expected_seconds]
                 )

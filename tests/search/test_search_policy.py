@@ -6,17 +6,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from oofkit.search.candidate_spec import CandidateSpec
 from oofkit.search.costs import TableProfile
 from oofkit.search.policy import FreeTime, SearchPolicy
+from oofkit.search.variants import create_candidate
 
 PROFILE = TableProfile(100_000, 50_000, 20, 1, 1, 0, 5)
 PORTFOLIO = [
-    CandidateSpec("lightgbm-crossed", "lightgbm", "crossed", 0.5),
-    CandidateSpec("xgboost-plain", "xgboost", "plain", 0.5),
-    CandidateSpec("mlp-plain", "mlp", "plain", 0.5),
-    CandidateSpec("catboost-plain", "catboost", "plain", 0.5),
-    CandidateSpec("kernel-plain", "kernel", "plain", 0.5),
+    create_candidate("lightgbm-crossed", "lightgbm", "crossed", 0.5),
+    create_candidate("xgboost-plain", "xgboost", "plain", 0.5),
+    create_candidate("mlp-plain", "mlp", "plain", 0.5),
+    create_candidate("catboost-plain", "catboost", "plain", 0.5),
+    create_candidate("kernel-plain", "kernel", "plain", 0.5),
 ]
 
 
@@ -28,7 +28,7 @@ def simulate(policy, fold_seconds, slowdown=1.0, errors=None):
     """Run until `ask` declines. Return the candidates and the unused seconds."""
     specs = []
     while spec := ask(policy, fold_seconds):
-        seconds = min(slowdown * PROFILE.estimate_fold_seconds(spec), spec.options["seconds"])
+        seconds = min(slowdown * PROFILE.estimate_fold_seconds(spec), spec.seconds)
         policy.tell_fold(spec.name, seconds)
         policy.tell(spec.name, (errors or {}).get(spec.model, 1))
         fold_seconds -= seconds
@@ -47,15 +47,15 @@ def test_ask_with_ample_time_follows_the_portfolio_and_then_mutates():
 def test_ask_with_little_time_drops_encoders_before_rows():
     spec = ask(SearchPolicy(PORTFOLIO, PROFILE, {}), 2.5)
     assert spec.name == "lightgbm-encoded"
-    assert 2 < spec.options["seconds"] < 2.5
+    assert 2 < spec.seconds < 2.5
 
 
 @pytest.mark.parametrize("fold_seconds", [-5, 0, 0.01])
 def test_ask_without_time_still_gives_one_model(fold_seconds):
     policy = SearchPolicy(PORTFOLIO, replace(PROFILE, row_count=5_000_000), {})
     spec = ask(policy, fold_seconds)
-    assert spec.options["max_rows"] < 20_000
-    assert spec.options["seconds"] > 0
+    assert spec.max_rows < 20_000
+    assert spec.seconds > 0
     assert ask(policy, fold_seconds) is None
 
 
