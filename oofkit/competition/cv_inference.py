@@ -17,7 +17,8 @@ from oofkit.competition.profiles import (
     match_time_words,
     profile_columns,
 )
-from oofkit.competition.settings import FoldSettings, parse_settings
+from oofkit.competition.readers import SourceTable, TableFile
+from oofkit.competition.settings import FoldSettings, Settings, parse_settings
 from oofkit.competition.times import find_later_date
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVPlan
@@ -44,6 +45,11 @@ class BacktestScheme(Protocol):
         self, table: pd.DataFrame, y: Array, time_column: str, *, is_declared: bool
     ) -> dict[str, Any]:
         """Return the fields of `FoldSettings` that describe a forecast, if `table` holds one."""
+
+    def add_zero_rows(
+        self, train: SourceTable, folds: FoldSettings, settings: Settings
+    ) -> TableFile:
+        """Return `train` with the rows that `folds.absent` declares to be zeros."""
 
     def compute_steps(self, train: pd.DataFrame, times: pd.Series, folds: FoldSettings) -> Array:
         """Return each row's step from 0 at `folds.frequency`, or -1 if its time is missing."""

@@ -20,6 +20,7 @@ from oofkit.competition.readers import (
     strip_compression,
 )
 from oofkit.competition.settings import Settings
+from oofkit.competition.wide_tables import melt_wide_tables
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
 
@@ -34,13 +35,18 @@ _LABELS_PATTERN = re.compile("(train(ing)?)?(labels?|targets?|y)(train)?")
 
 @dataclass(frozen=True)
 class CompetitionFiles:
-    """The tables of a competition, and the files that a setting does or does not refer to."""
+    """The tables of a competition, and the files that a setting does or does not refer to.
+
+    `wide_sample` has one row per series and one column per step, and `test` then lists its cells.
+    """
 
     train: TableFile
     test: TableFile
     sample: TableFile | None
     used_names: list[str]
     unused_names: list[str]
+    wide_sample: TableFile | None
+    notes: list[str]
 
     @property
     def settings(self) -> dict[str, str | None]:
@@ -62,13 +68,16 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
     train, test, sample = (
         open_data_file(paths, name, settings) if name else None for name in role_names.values()
     )
-    if train and not test and _has_step_columns(train):
-        raise OofkitError(
-            f"{train.name} has one column per day or other time step, and there is no test table. "
-            "Reshape it to one row per series and step, as pandas.melt does, and add test.csv "
-            "with the rows to forecast."
-        )
-    if train and sample and role_names["test"] in (None, sample.name):
+    has_test = role_names["test"] not in (None, role_names["sample"])
+    melted = train and melt_wide_tables(
+        train, test if has_test else None, sample, settings.date_order
+    )
+    wide_sample = None
+    if melted:
+        train = melted.train
+        if melted.test:
+            test, sample, wide_sample = melted.test, None, sample
+    if train and sample and not has_test:
         test = _select_sample_ids(
             train, sample, settings, has_side_tables=len(names) > len((train, sample))
         )
@@ -86,8 +95,10 @@ def find_competition_files(paths: WorkspacePaths, settings: Settings) -> Competi
     }
     stems = {get_stem(name) for name in used_names if isinstance(name, str)}
     unused_names = [n for n in names if get_stem(n) not in stems and not n.endswith(".txt")]
+    used = sorted(n for n in used_names if isinstance(n, str))
+    notes = [f"{train.name} has one column per time step, so each row is read as a series."]
     return CompetitionFiles(
-        train, test, sample, sorted(n for n in used_names if isinstance(n, str)), unused_names
+        train, test, sample, used, unused_names, wide_sample, notes if melted else []
     )
 
 
@@ -121,12 +132,6 @@ def get_test_filename(filename: str, names: Iterable[str]) -> str | None:
     stem, count = re.subn("train(ing)?", "test", get_stem(filename).lower())
     matches = (name for name in names if get_stem(name).lower().replace("testing", "test") == stem)
     return next(matches, None) if count else None
-
-
-def _has_step_columns(file: TableFile) -> bool:
-    """Return whether most columns are named as dates or numbered days, such as `d_17`."""
-    pattern = r"(?i)(d|day|w|week|m|month|t)[ _]?\d+|\d+([-/.]\d+){1,2}([ T][\d:]+)?"
-    return sum(bool(re.fullmatch(pattern, name)) for name in file.columns) > len(file.columns) / 2
 
 
 def _find_role_names(

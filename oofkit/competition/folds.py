@@ -149,6 +149,8 @@ class FoldAssigner:
         The training rows and then the test rows, with the columns that are not features too.
     feature_names : list of str
         The columns of `Competition.table`.
+    inference : dict or None
+        The folds that were inferred, and the reason, until `save` stores them.
     """
 
     paths: WorkspacePaths
@@ -160,8 +162,8 @@ class FoldAssigner:
     y: Array
     rows_key: str
     backtests: BacktestScheme
+    inference: dict[str, Any] | None = None
     _unsaved: dict[Path, Array] = field(default_factory=dict)
-    _inference: dict[str, Any] | None = None
 
     @property
     def train(self) -> pd.DataFrame:
@@ -171,7 +173,7 @@ class FoldAssigner:
     def build_validation(self, profiles: Profiles) -> ValidationScheme:
         """Return the validation scheme. Only the columns in `profiles` are evidence for it."""
         folds = self.settings.folds or FoldSettings()
-        inference = read_json(self.paths.get_state_file(INFERENCE_FILENAME), {})
+        inference = self.inference or read_json(self.paths.get_state_file(INFERENCE_FILENAME), {})
         if folds.file and not folds.kind:
             folds = folds.model_copy(update={"kind": "plain"})
         elif not folds.kind or (folds.is_backtest and None in (folds.horizon, folds.series)):
@@ -180,7 +182,7 @@ class FoldAssigner:
                 folds, evidence, profiles, self.y, self.targets, self.settings.id, self.backtests
             )
             inference = {"folds": folds.to_toml(), "reason": reason}
-            self._inference = inference
+            self.inference = inference
         is_inferred = inference.get("folds") == folds.to_toml()
         reason = inference["reason"] if is_inferred else f"{SETTINGS_FILENAME} says so"
         codes = self._encode_keys(folds)
@@ -214,9 +216,9 @@ class FoldAssigner:
             content = io.BytesIO()
             np.save(content, fold_ids)
             write_bytes(path, content.getvalue())
-        if self._inference:
-            write_json(self.paths.get_state_file(INFERENCE_FILENAME), self._inference)
-            write_settings(self.paths, {"folds": self._inference["folds"]})
+        if self.inference:
+            write_json(self.paths.get_state_file(INFERENCE_FILENAME), self.inference)
+            write_settings(self.paths, {"folds": self.inference["folds"]})
 
     def _encode_keys(self, folds: FoldSettings) -> Array | None:
         """Return group codes or time ranks, or None for independent rows."""

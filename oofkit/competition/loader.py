@@ -93,7 +93,12 @@ class CompetitionLoader:
 
     def load(self, metric: Metric | None = None) -> Competition:
         """Read and validate the competition. A `metric` overrides the one in the settings."""
-        inputs = self._read_inputs(read_settings(self._paths), metric)
+        return self._load_with(read_settings(self._paths), metric, None)
+
+    def _load_with(
+        self, declared: Settings, metric: Metric | None, fold_inference: dict[str, Any] | None
+    ) -> Competition:
+        inputs = self._read_inputs(declared, metric)
         targets = inputs.targets
         joined = build_table(
             inputs.sources, inputs.columns, inputs.unused_names, self._paths, inputs.settings
@@ -145,8 +150,13 @@ class CompetitionLoader:
             y,
             rows_key,
             self._backtests,
+            fold_inference,
         )
         validation = assigner.build_validation(evidence)
+        if validation.folds.absent == "zero" and validation.folds != declared.folds:
+            # The rows that this setting adds to train are typed and joined like the others.
+            declared = declared.model_copy(update={"folds": validation.folds})
+            return self._load_with(declared, metric, assigner.inference)
         if validation.cv_plan.is_backtest and any(join.time for join in joined.joins):
             training_rows = TrainingRows(table, joined.rows.is_test[row_mask])
             row_parser, table = row_parser.limit_to_origins(training_rows, validation.cv_plan)
@@ -250,6 +260,10 @@ class CompetitionLoader:
         )
         label_names = [*names, *filter(None, [event])]
         record_settings(target=names)
+        if declared.folds and declared.folds.absent == "zero":
+            settings = declared.model_copy(update=found)
+            file = self._backtests.add_zero_rows(train, declared.folds, settings)
+            train = read_source_table(file, file.columns, candidates + id_names)
         metric = select_metric_variant(metric or _refuse_missing_metric(), train, names[0])
         columns, notes = _select_columns(rows.files, label_names, found.get("id"), declared)
         test = SourceTable(
@@ -277,7 +291,7 @@ class CompetitionLoader:
             train_ids=train_ids,
             test_ids=test_ids,
             schema=schema,
-            notes=notes + event_notes + targets.notes,
+            notes=files.notes + notes + event_notes + targets.notes,
         )
 
 

@@ -67,6 +67,9 @@ class FoldSettings(_StrictModel):
     origin: Literal["shared", "series"] = Field(
         "shared", description="Forecast from train's last step, or from each series' own"
     )
+    absent: Literal["unknown", "zero"] = Field(
+        "unknown", description="The target of a step for which train has no row of a series"
+    )
 
     @property
     def is_backtest(self) -> bool:
@@ -92,6 +95,8 @@ class FoldSettings(_StrictModel):
             "without folds.kind": ("column", "part") if self.kind is None else (),
             f'with kind = "{self.kind}"': _INEFFECTIVE_FOLD_FIELDS.get(self.kind, ()),
             "without folds.series": () if self.series else ("origin",),
+            "without folds.horizon": () if self.horizon else ("absent",),
+            'with origin = "series"': ("absent",) if self.origin == "series" else (),
             "with shuffle = false": () if self.shuffle else ("seed", "repeats"),
             "with folds.file": ("count", "repeats", "shuffle", "seed", "horizon")
             if self.file

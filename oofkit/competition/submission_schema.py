@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from oofkit.arrays import Array
 from oofkit.competition.files import CompetitionFiles
 from oofkit.competition.ids import RequestedRows, is_consecutive, join_ids, match_ids
-from oofkit.competition.readers import UNNAMED_COLUMN, resolve_column_name
+from oofkit.competition.readers import UNNAMED_COLUMN, TableFile, resolve_column_name
 from oofkit.competition.settings import Settings
 from oofkit.competition.targets import find_shadowed_class_target, match_class_columns
 from oofkit.errors import OofkitError, format_list
@@ -44,6 +44,8 @@ class SubmissionSchema:
         The strings of the columns that are copied from test or the sample, in submission order.
     label_prefix : str
         The spaces that precede each of the sample's labels, and so each expected label.
+    wide : SubmissionSchema or None
+        The file's layout, if it has consecutive rows of this schema side by side.
     """
 
     format: SubmissionFormat
@@ -54,6 +56,7 @@ class SubmissionSchema:
     test_row_indices: Array
     copied_columns: dict[str, pa.Array] = field(default_factory=dict)
     label_prefix: str = ""
+    wide: SubmissionSchema | None = None
 
 
 def list_predicted_columns(rows: RequestedRows, labels: pa.Table) -> dict[str, list[str]]:
@@ -103,7 +106,9 @@ def build_submission_schema(
         id_name = rows.id_columns.test[0] if is_single else settings.id or "id"
         kind, outputs = _map_outputs({name: [] for name in names}, targets, metric, settings.format)
         indices = np.arange(len(test_ids))
-        return SubmissionSchema(kind, [id_name, *names], id_name, outputs, test_ids, indices)
+        wide = _build_wide_schema(files.wide_sample, len(test_ids)) if files.wide_sample else None
+        header = [id_name, *names]
+        return SubmissionSchema(kind, header, id_name, outputs, test_ids, indices, wide=wide)
     kind, outputs = _map_outputs(examples, targets, metric, settings.format)
     ids = join_ids(sample, rows.id_columns.sample, settings.id_separator, files.sample.name)
     if not rows.id_columns.sample and len(ids) == len(test_ids):
@@ -132,6 +137,19 @@ def build_submission_schema(
     space_count = min((len(label) - len(label.lstrip(" ")) for label in labels), default=0)
     label_prefix = " " * space_count if kind == "label" and not files.sample.is_padded else ""
     return SubmissionSchema(kind, header, id_column, outputs, ids, indices, copied, label_prefix)
+
+
+def _build_wide_schema(sample: TableFile, test_count: int) -> SubmissionSchema:
+    """Return the layout of a sample whose last columns are steps, which `test_count` rows fill."""
+    table = sample.read(sample.columns)
+    step_count = test_count // len(table)
+    keys = {name: table[name].combine_chunks() for name in sample.columns[:-step_count]}
+    id_name = sample.columns[0]
+    outputs = dict.fromkeys(sample.columns[-step_count:], 0)
+    first_rows = np.arange(0, test_count, step_count)
+    return SubmissionSchema(
+        "value", sample.columns, id_name, outputs, keys[id_name], first_rows, keys
+    )
 
 
 def _has_words(cells: list[str]) -> bool:

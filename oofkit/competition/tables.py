@@ -156,7 +156,11 @@ class RowParser:
             for name, cells in schema.copied_columns.items()
         }
         schema = replace(
-            schema, ids=ids, test_row_indices=np.arange(row_count), copied_columns=copied_columns
+            schema,
+            ids=ids,
+            test_row_indices=np.arange(row_count),
+            copied_columns=copied_columns,
+            wide=None,
         )
         # Integers and booleans are floats in a table where some are missing.
         frame = frame[dtypes.index].astype(dtypes[dtypes == np.float64].to_dict())

@@ -23,6 +23,7 @@ from oofkit.forecasting.panel import (
     find_last_steps,
     mask_outlying_steps,
 )
+from oofkit.forecasting.zero_rows import add_zero_rows, lacks_zeros
 from oofkit.paths import SETTINGS_FILENAME
 from oofkit.tasks import LearningTask
 
@@ -41,7 +42,6 @@ KEY_SEARCH_STEPS = 60  # Bounds the cost. A column that is no key repeats within
 MIN_PANEL_AUTOCORRELATION = 0.1
 MIN_SINGLE_SERIES_AUTOCORRELATION = 0.5
 MIN_ABSENT_FRACTION = 0.1  # Fewer absent zeros bias a mean by less than a tenth.
-MIN_UNIT_COUNT_FRACTION = 0.05  # Counts that are 1 this often would also be 0 at times.
 
 MIN_ORIGIN_COUNT = 2  # To measure variation, and to score an ensemble.
 MIN_HISTORY_STEPS = 2  # One change.
@@ -99,18 +99,9 @@ def infer_forecast_settings(
         return {}  # No backtest would have a new series.
     train_density = len(y) / (spans["max"] - spans["min"] + 1).sum()
     test_density = len(test_steps) / len(np.unique(series[len(y) :])) / values["horizon"]
-    is_test_full = test_density >= MIN_REGULAR_FRACTION
-    if (
-        is_test_full
-        and train_density < test_density - MIN_ABSENT_FRACTION
-        and _lacks_zeros(y[:, 0])
-    ):
-        raise OofkitError(
-            f"Train has no zeros and only {train_density:.0%} of its series' time steps, while "
-            f"test has {test_density:.0%}. If the absent rows are zeros, add them to train. If "
-            f'they are unknown, set folds = {{ kind = "time", column = "{time_column}", horizon = '
-            f"{values['horizon']} }} in {SETTINGS_FILENAME}."
-        )
+    is_test_fuller = test_density >= max(MIN_REGULAR_FRACTION, train_density + MIN_ABSENT_FRACTION)
+    if is_test_fuller and "origin" not in values and lacks_zeros(y[:, 0]):
+        return values | {"absent": "zero"}
     threshold = MIN_PANEL_AUTOCORRELATION if keys else MIN_SINGLE_SERIES_AUTOCORRELATION
     has_covariates = table.shape[1] > len(keys) + 1
     autocorrelation = _measure_autocorrelation(y[:, 0], train_series, train_steps, frequency)
@@ -134,17 +125,6 @@ def _is_cold_start(series: Array, train_count: int) -> bool:
     """Return whether most of the rows after `train_count` belong to new series."""
     is_known = np.isin(series[train_count:], series[:train_count])
     return bool(is_known.mean() < MIN_KNOWN_SERIES_FRACTION)
-
-
-def _lacks_zeros(y: Array) -> bool:
-    """Return whether `y` holds counts that are often 1 and never 0, or their `log1p`."""
-    values = y[~np.isnan(y)]
-    return any(
-        np.allclose(counts, counts.round())
-        and counts.round().min() == 1
-        and np.isclose(counts, 1).mean() >= MIN_UNIT_COUNT_FRACTION
-        for counts in (values, np.expm1(np.minimum(values, np.log(np.finfo(np.float32).max))))
-    )
 
 
 def _mask_outliers_by_split(steps: Array, train_count: int) -> Array:
@@ -247,11 +227,8 @@ def _measure_autocorrelation(y: Array, series: Array, steps: Array, frequency: F
 class Backtests:
     """The `BacktestScheme` of regular series."""
 
-    def infer_settings(
-        self, table: pd.DataFrame, y: Array, time_column: str, *, is_declared: bool
-    ) -> dict[str, Any]:
-        """Return the fields of `FoldSettings` that describe a forecast, if `table` holds one."""
-        return infer_forecast_settings(table, y, time_column, is_declared=is_declared)
+    infer_settings = staticmethod(infer_forecast_settings)
+    add_zero_rows = staticmethod(add_zero_rows)
 
     def compute_steps(self, train: pd.DataFrame, times: pd.Series, folds: FoldSettings) -> Array:
         """Return each row's step from 0, or -1 if its time is missing or far from the others."""
@@ -313,6 +290,11 @@ class Backtests:
         ]
         if folds.origin == "series":
             lines.append("Each series is forecast from its own last step.")
+        if folds.absent == "zero":
+            lines.append(
+                "Train's absent rows were added with a target of 0, from each series' first row "
+                f"on. If they are unknown, delete folds.absent in {SETTINGS_FILENAME}."
+            )
         steps: Any = plan.times
         # Rows without a time have the last step, so that step is not counted.
         is_omitted = ~plan.oof_mask & (steps >= steps[plan.oof_mask].min()) & (steps < steps.max())

@@ -130,6 +130,8 @@ class CovariateEncoder:
 
 def _is_time_proxy(column: pd.Series, steps: Array) -> bool:
     """Return whether a column only counts time, as a year does. Both are in time order."""
+    if column.dtype.kind == "O":  # A name for each step, such as `d_17`.
+        return bool(np.array_equal(pd.factorize(column)[0], pd.factorize(steps)[0]))
     if column.dtype.kind not in "Miuf" or not column.is_monotonic_increasing:
         return False
     values = column.to_numpy()

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -51,6 +52,16 @@ class Frequency:
         year_seconds = YEAR_SECONDS if self.unit in MONTHS_BY_UNIT else 364 * DAY_SECONDS
         lengths = np.array([DAY_SECONDS, 7 * DAY_SECONDS, year_seconds]) / self.seconds
         return [int(length) for length in lengths if length > 1 and length % 1 == 0]
+
+    def list_times(self, start: Any, step_count: int) -> pd.Index:
+        """Return the times of `step_count` steps, of which `start` is the first."""
+        if not self.unit:
+            return pd.Index(start + self.count * np.arange(step_count))
+        if self.unit not in MONTHS_BY_UNIT:
+            return pd.date_range(start, periods=step_count, freq=f"{self.seconds}s")
+        months = self.count * MONTHS_BY_UNIT[self.unit]
+        offset = f"{months}ME" if start.is_month_end else pd.DateOffset(months=months)
+        return pd.date_range(start, periods=step_count, freq=offset)
 
     def compute_steps(self, times: pd.Series) -> Array:
         """Return each time's step index from a fixed epoch, as floats with NaN if missing."""

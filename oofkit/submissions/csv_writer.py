@@ -72,6 +72,13 @@ def build_submission_table(
         if schema.label_prefix:
             values = pc.binary_join_element_wise(schema.label_prefix, values, "")
         columns[name] = values
+    if wide := schema.wide:
+        step_values = np.reshape(values, (len(wide.ids), -1)).T
+        columns = {
+            **wide.copied_columns,
+            **dict(zip(wide.output_indices, step_values, strict=True)),
+        }
+        schema = wide
     return pa.table([columns[name] for name in schema.header], names=schema.header)
 
 
@@ -155,7 +162,7 @@ def validate_submission(competition: Competition, content: bytes) -> None:
 
 
 def _find_problem(competition: Competition, content: bytes) -> str | None:
-    schema = competition.submission_schema
+    schema = competition.submission_schema.wide or competition.submission_schema
     try:
         table = pyarrow.csv.read_csv(
             pa.py_buffer(content),

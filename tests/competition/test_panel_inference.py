@@ -101,23 +101,109 @@ def test_backtest_scores_new_series_only_if_test_has_them(is_test_new):
         assert (is_new == is_test_new).all()
 
 
-@pytest.mark.parametrize("metric", ["rmse", "rmsle"])
-def test_counts_without_their_zero_rows_are_refused_until_the_folds_are_declared(metric):
-    table = make_panel()
-    table["y"] = np.random.default_rng(0).poisson(1, len(table))
-    table = table[(table.y > 0) | (table.id >= 146 * 6)]
-    with pytest.raises(OofkitError, match="If the absent rows are zeros"):
-        load_panel(table, metric=metric)
+def make_counts(frequency="D"):
+    """Return a panel of counts, and the same without the zeros of its training rows."""
+    table = make_panel(frequency).assign(weather=lambda table: table.id // 6 * 7 % 5)
+    table["y"] = np.random.default_rng(0).poisson(1, len(table)) + (table.id < 6)
+    return table, table[(table.y > 0) | (table.id >= 146 * 6)]
+
+
+@pytest.mark.parametrize(("metric", "frequency"), [("rmse", "D"), ("rmsle", "ME"), ("mae", "h")])
+def test_counts_without_their_zero_rows_equal_the_full_table(metric, frequency):
+    table, sparse_table = make_counts(frequency)
+    inferred = load_panel(sparse_table, metric=metric)
+    for competition in (inferred, Workspace("ws").competition):
+        train = competition.train.assign(y=competition.y).sort_values(["date", "shop", "item"])
+        for name in ("date", "item", "weather", "y"):
+            assert train[name].tolist() == table[name][: 146 * 6].tolist(), name
+        assert train.promotion.notna().all()
+        assert any("absent rows were added" in line for line in competition.summary)
+    assert competition.summary == inferred.summary
+
+
+def test_counts_with_declared_horizon_keep_absent_rows_unknown():
     settings = 'folds = { kind = "time", column = "date", horizon = 14 }\n'
-    workspace = create_workspace(split_panel(table)[0], metric, "declared", settings)
-    assert get_panel(workspace.competition).series_columns == ("shop", "item")
+    competition = load_panel(make_counts()[1], settings=settings)
+    assert get_panel(competition).series_columns == ("shop", "item")
+    assert competition.y.min() == 1
 
 
-def test_table_with_one_column_per_date_is_refused_with_the_layout_to_use(tmp_path):
-    (tmp_path / "wide").mkdir()
-    table = make_panel().astype({"date": str})
-    table.pivot(index=["shop", "item"], columns="date", values="y").to_csv(
-        tmp_path / "wide/train.csv"
+def create_wide_workspace(directory, name_steps, **tables):
+    """Return a workspace whose train has one column for each of 146 days, and its values."""
+    values = make_panel().y.to_numpy().reshape(-1, 6).T[:, :146]
+    train = pd.DataFrame(values, columns=name_steps(pd.date_range("2019-01-01", periods=146)))
+    train.insert(0, "id", list("abcdef"))
+    train.insert(1, "shop", list("nnssww"))
+    (directory / "wide").mkdir()
+    for name, table in {"train": train, **tables}.items():
+        table.to_csv(directory / f"wide/{name}.csv", index=False)
+    return Workspace.create(directory / "wide", "ws", metric="mae"), values
+
+
+def format_dates(dates):
+    return dates.strftime("%Y-%m-%d")
+
+
+def number_days(dates):
+    return [f"d_{day}" for day in dates.day_of_year]
+
+
+LATER_DATES = pd.date_range("2019-05-27", periods=7)
+
+
+@pytest.mark.parametrize(
+    ("name_steps", "future_names", "gap"),
+    [
+        (number_days, [f"F{lead}" for lead in range(1, 8)], 0),
+        (number_days, number_days(LATER_DATES.shift(2)), 2),
+        (lambda dates: dates.strftime("%d/%m/%Y"), [f"F{lead}" for lead in range(1, 8)], 0),
+        (format_dates, format_dates(LATER_DATES.shift(2)), 2),
+    ],
+)
+def test_wide_tables_are_forecast_and_submitted_in_the_samples_layout(
+    tmp_path, name_steps, future_names, gap
+):
+    sample = pd.DataFrame({"id": list("fba")} | dict.fromkeys(future_names, 0))
+    workspace, values = create_wide_workspace(tmp_path, name_steps, sample_submission=sample)
+    workspace.train("seasonal-naive")
+    submission = pd.read_csv("ws/submission.csv")
+    assert list(submission) == list(sample)
+    assert submission.id.tolist() == list("fba")
+    expected = np.roll(values[[5, 1, 0], -7:], -gap, axis=1)
+    assert submission[future_names].to_numpy() == pytest.approx(expected)
+    assert any("one column per time step" in line for line in workspace.competition.summary)
+
+
+@pytest.mark.parametrize("has_test", [False, True])
+def test_wide_train_with_long_sample_is_forecast(tmp_path, has_test):
+    test = pd.DataFrame({"id": "c", "shop": "s", "day": format_dates(LATER_DATES)})
+    test.insert(0, "key", test.id + "_" + test.day)
+    tables = {"sample_submission": test[["key"]].assign(visits=0)}
+    workspace, values = create_wide_workspace(
+        tmp_path, format_dates, **tables, **({"test": test} if has_test else {})
     )
-    with pytest.raises(OofkitError, match="one row per series and step"):
-        _ = Workspace.create(tmp_path / "wide", "ws", metric="mae").competition
+    workspace.train("seasonal-naive")
+    assert pd.read_csv("ws/submission.csv").visits.to_numpy() == pytest.approx(values[2, -7:])
+
+
+def test_wide_train_with_numbered_days_takes_its_dates_from_a_calendar(tmp_path):
+    dates = pd.date_range("2019-01-01", periods=160)
+    workspace, _ = create_wide_workspace(
+        tmp_path,
+        number_days,
+        sample_submission=pd.DataFrame({"id": list("abcdef"), "F1": 0, "F2": 0}),
+        calendar=pd.DataFrame({"date": dates, "d": number_days(dates), "event": dates.day == 1}),
+    )
+    assert get_panel(workspace.competition).time_column == "date"
+
+
+@pytest.mark.parametrize(
+    ("tables", "message"),
+    [
+        ({}, "no file says which steps to forecast"),
+        ({"sample_submission": pd.DataFrame({"id": ["z"], "F1": 0})}, "exactly one row of train"),
+    ],
+)
+def test_wide_train_without_usable_sample_is_refused(tmp_path, tables, message):
+    with pytest.raises(OofkitError, match=message):
+        _ = create_wide_workspace(tmp_path, number_days, **tables)[0].competition
