@@ -101,6 +101,11 @@ class Metric:
     columns: tuple[str, ...] = ()
     scaling: ErrorScaling | None = None
 
+    @property
+    def ignores_scale(self) -> bool:
+        """Whether one increasing function of all predictions leaves the score unchanged."""
+        return self.is_rank_based or self.prediction_type == "ranking"
+
     def create_task(self, name: str, classes: Sequence[str] = ()) -> LearningTask:
         """Return the task of a target that this metric scores."""
         return LearningTask.create(name, self.prediction_type, classes, self.objective)

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from oofkit.arrays import Array
+from oofkit.arrays import Array, squeeze_outputs
 from oofkit.competition import Competition
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.file_io import ignore_read_only, read_json, write_atomically, write_json
@@ -51,23 +51,21 @@ def export_predictions(
     """
     if file_format not in FILE_FORMATS:
         raise make_unknown_name_error("format", file_format, FILE_FORMATS)
+    id_column = competition.submission_schema.id_column or "id"
     ids = {"oof": competition.train_ids, "test": competition.test_ids}
 
     def serialize_table(part: str, values: Array, columns: list[str]) -> bytes:
-        index = pd.Index(
-            ids[part].to_pandas(), name=competition.submission_schema.id_column or "id"
-        )
+        index = pd.Index(ids[part].to_pandas(), name=id_column)
         # `add` and `folds.file` read every text file in the competition's encoding.
         text: str = pd.DataFrame(values, index, columns).to_csv()
         return text.encode(competition.settings.encoding or "utf-8")
 
     def serialize_predictions(record: PredictionRecord, part: str) -> bytes:
-        stored_values = getattr(store.load(record), part)
-        values = competition.evaluator.to_label_units(stored_values)
+        values = competition.evaluator.to_label_units(getattr(store.load(record), part))
         if file_format == "csv":
             return serialize_table(part, values, competition.output_names)
         buffer = io.BytesIO()
-        np.save(buffer, values[:, 0] if values.shape[1] == 1 else values)
+        np.save(buffer, squeeze_outputs(values))
         return buffer.getvalue()
 
     serializers = {"folds.csv": partial(serialize_table, "oof", competition.folds, ["fold"])} | {

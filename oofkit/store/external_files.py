@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -181,43 +181,44 @@ class _Role(IntEnum):
     TEST = 2
 
 
-@dataclass(frozen=True)
-class PredictionFilePair:
-    """The files of one prediction set, or of a wide table of them. Both paths can be one file."""
+class PredictionFiles(NamedTuple):
+    """The files of one prediction set, or of a wide table of them.
+
+    `test_paths` are the candidates for the test file. With none, `oof_path` must hold both parts.
+    """
 
     name: str
     oof_path: Path
-    test_path: Path
-    pairing_error: str = ""
+    test_paths: list[Path]
 
 
-def find_file_pairs(paths: Iterable[Path]) -> list[PredictionFilePair]:
-    """Pair the files that `paths` name or contain. An unpaired file is paired with itself."""
+def find_prediction_files(paths: Iterable[Path]) -> list[PredictionFiles]:
+    """Pair the files that `paths` name or contain."""
     files = list(dict.fromkeys(file for path in paths for file in _list_files(path)))
     match sorted(files, key=_infer_role):
         case [oof_path, test_path] if _infer_role(oof_path) < _infer_role(test_path) or (
             _infer_role(oof_path) == _Role.UNKNOWN
         ):
-            return [PredictionFilePair(_derive_file_name(oof_path), oof_path, test_path)]
+            return [PredictionFiles(_derive_file_name(oof_path), oof_path, [test_path])]
     groups: dict[_Role, dict[_Tokens, list[Path]]] = {role: defaultdict(list) for role in _Role}
     for path in files:
         groups[_infer_role(path)][_extract_name_tokens(strip_compression(path).stem)].append(path)
-    pairs: list[PredictionFilePair] = []
+    pairs = []
     paired_paths = set()
     for tokens, oof_paths in groups[_Role.OOF].items():
         test_paths = _find_test_paths(tokens, groups)
         paired_paths |= {*oof_paths, *test_paths}
-        pairs += _pair_group(oof_paths, test_paths)
+        spans_directories = len({path.parent for path in oof_paths}) > 1
+        for oof_path in oof_paths:
+            matches = [path for path in test_paths if path.parent == oof_path.parent] or test_paths
+            matches = [path for path in matches if path.suffix == oof_path.suffix] or matches
+            name = _derive_file_name(oof_path, [oof_path.parent.name] if spans_directories else [])
+            pairs.append(PredictionFiles(name, oof_path, matches))
     return pairs + [
-        PredictionFilePair(_derive_file_name(path), path, path)
+        PredictionFiles(_derive_file_name(path), path, [])
         for path in files
         if path not in paired_paths and "fold" not in path.stem.lower()
     ]
-
-
-def derive_column_name(column: str) -> str:
-    """Return the record name for a column of a wide table, without words such as `oof`."""
-    return derive_record_name("_".join(_extract_name_tokens(column.replace("/", "-"))) or column)
 
 
 def _list_files(path: Path) -> list[Path]:
@@ -241,18 +242,6 @@ def _find_test_paths(tokens: _Tokens, groups: dict[_Role, dict[_Tokens, list[Pat
         or longer_named_paths
         or groups[_Role.UNKNOWN].get(tokens, [])
     )
-
-
-def _pair_group(oof_paths: list[Path], test_paths: list[Path]) -> Iterator[PredictionFilePair]:
-    spans_directories = len({path.parent for path in oof_paths}) > 1
-    for oof_path in oof_paths:
-        matches = [path for path in test_paths if path.parent == oof_path.parent] or test_paths
-        matches = [path for path in matches if path.suffix == oof_path.suffix] or matches
-        name = _derive_file_name(oof_path, [oof_path.parent.name] if spans_directories else [])
-        filenames = " or ".join(path.name for path in matches)
-        error = f"its test file could be {filenames}; add the right two files alone"
-        test_path = matches[0] if matches else oof_path
-        yield PredictionFilePair(name, oof_path, test_path, error if len(matches) > 1 else "")
 
 
 def _split_tokens(text: str) -> list[str]:
@@ -279,12 +268,25 @@ def _derive_file_name(path: Path, prefix_tokens: Iterable[str] = ()) -> str:
     return derive_record_name("_".join(tokens) or path.resolve().parent.name)
 
 
-def read_file_pair(
-    pair: PredictionFilePair, competition: Competition
+def read_prediction_sets(
+    files: PredictionFiles, competition: Competition
 ) -> Iterator[tuple[str, Predictions, str]]:
-    """Yield the name and arrays of each prediction set in `pair`, and a note on what is ignored."""
-    oof_table, test_table = _read_tables(pair, competition)
-    notes = [] if pair.oof_path == pair.test_path else [oof_table.note or test_table.note]
+    """Yield the name and arrays of each prediction set, and a note on what is ignored."""
+    test_path, *other_test_paths = files.test_paths or [files.oof_path]
+    if other_test_paths:
+        filenames = " or ".join(path.name for path in files.test_paths)
+        raise OofkitError(f"its test file could be {filenames}; add the right two files alone")
+    try:
+        oof_table = read_prediction_table(files.oof_path, competition, is_train=True)
+        test_table = read_prediction_table(test_path, competition, is_train=False)
+    except OofkitError as error:
+        if files.test_paths:
+            raise
+        raise OofkitError(
+            f"found no file to pair with {files.oof_path.name}, which lacks train or test ids. "
+            "Name a pair NAME_oof and NAME_test, or add its two files alone"
+        ) from error
+    notes = [oof_table.note or test_table.note] if files.test_paths else []
     target_copies = _find_target_copies(oof_table, competition) if oof_table.columns[1:] else []
     if len(target_copies) < len(oof_table.columns):
         oof_table = oof_table.drop(target_copies)
@@ -298,13 +300,13 @@ def read_file_pair(
     oof_sets = _split_prediction_sets(oof_table, competition)
     test_sets = _split_prediction_sets(test_table, competition)
     if len(oof_sets) == len(test_sets) == 1:
-        oof_sets = {pair.name: oof_sets.popitem()[1]}
-        test_sets = {pair.name: test_sets.popitem()[1]}
+        oof_sets = {files.name: oof_sets.popitem()[1]}
+        test_sets = {files.name: test_sets.popitem()[1]}
     unmatched_names = sorted(oof_sets.keys() ^ test_sets.keys())
     if oof_sets.keys().isdisjoint(test_sets) or (unmatched_names and not oof_table.columns):
         raise OofkitError(
-            f"{pair.oof_path.name} holds {format_list(oof_table.columns or oof_sets)}, but "
-            f"{pair.test_path.name} holds {format_list(test_table.columns or test_sets)}. "
+            f"{files.oof_path.name} holds {format_list(oof_table.columns or oof_sets)}, but "
+            f"{test_path.name} holds {format_list(test_table.columns or test_sets)}. "
             "Check their headers"
         )
     if unmatched_names:
@@ -314,7 +316,7 @@ def read_file_pair(
         oof = oof_sets[name]
         oof = oof if oof_mask.all() else np.where(oof_mask[:, None], oof, np.nan)
         yield (
-            name if oof_table.columns or name == pair.name else f"{pair.name}_{name}",
+            name if oof_table.columns or name == files.name else f"{files.name}_{name}",
             Predictions(oof, test_sets[name], oof_mask),
             "; ".join(filter(None, notes)),
         )
@@ -323,31 +325,12 @@ def read_file_pair(
 
 def read_test_predictions(path: Path, competition: Competition) -> Array:
     """Return the `(test rows, outputs)` values of a file that holds one set of test predictions."""
-    values = _select_single_set(
-        read_prediction_table(path, competition, is_train=False), competition
-    )
-    if values is None:
+    table = read_prediction_table(path, competition, is_train=False)
+    if (values := _select_single_set(table, competition)) is None:
         raise OofkitError(
             f"{path.name} must hold exactly the columns {format_list(competition.output_names)}."
         )
     return competition.evaluator.from_label_units(values)
-
-
-def _read_tables(pair: PredictionFilePair, competition: Competition) -> list[PredictionTable]:
-    if pair.pairing_error:
-        raise OofkitError(pair.pairing_error)
-    try:
-        return [
-            read_prediction_table(pair.oof_path, competition, is_train=True),
-            read_prediction_table(pair.test_path, competition, is_train=False),
-        ]
-    except OofkitError as error:
-        if pair.oof_path != pair.test_path:
-            raise
-        raise OofkitError(
-            f"found no file to pair with {pair.oof_path.name}, which lacks train or test ids. "
-            "Name a pair NAME_oof and NAME_test, or add its two files alone"
-        ) from error
 
 
 def _find_target_copies(table: PredictionTable, competition: Competition) -> list[str]:
@@ -369,13 +352,15 @@ def _find_target_copies(table: PredictionTable, competition: Competition) -> lis
 
 def _split_prediction_sets(table: PredictionTable, competition: Competition) -> dict[str, Array]:
     """Return one unnamed set, or a wide table's set per column or per group of class columns."""
-    values = _select_single_set(table, competition)
-    if values is not None:
+    if (values := _select_single_set(table, competition)) is not None:
         return {"": values}
     output_names = competition.output_names
     column_count = table.values.shape[1]
     if len(output_names) == 1:
-        names = [derive_column_name(column) for column in table.columns]
+        names = [
+            derive_record_name("_".join(_extract_name_tokens(column.replace("/", "-"))) or column)
+            for column in table.columns
+        ]
         if len(set(names)) < len(names):
             names = [derive_record_name(column) for column in table.columns]
         names = names or [str(index) for index in range(column_count)]
@@ -401,8 +386,10 @@ def _select_single_set(table: PredictionTable, competition: Competition) -> Arra
     output_names = competition.output_names
     target, *other_targets = competition.evaluator.targets
     column_count = table.values.shape[1]
-    # Two models named model_0 and model_1 are two classes only if they sum to 1.
-    is_binary = target.has_positive_class and column_count > 1 and _sums_to_one(table)
+    is_binary = target.has_positive_class and column_count > 1
+    if is_binary:  # Two models named model_0 and model_1 are two classes only if they sum to 1.
+        row_sums = np.nan_to_num(table.values.sum(axis=1), nan=1)
+        is_binary = np.allclose(row_sums, 1, atol=PROBABILITY_SUM_TOLERANCE)
     if not other_targets and (is_binary or target.output_count > 1):
         if table.columns and (indices := match_class_columns(table.columns, target.classes)):
             columns = sorted(
@@ -415,8 +402,3 @@ def _select_single_set(table: PredictionTable, competition: Competition) -> Arra
         return None
     matches = [resolve_column_name(name, table.columns) for name in output_names]
     return table.select(list(filter(None, matches))) if all(matches) else table.values
-
-
-def _sums_to_one(table: PredictionTable) -> bool:
-    row_sums = np.nan_to_num(table.values.sum(axis=1), nan=1)
-    return np.allclose(row_sums, 1, atol=PROBABILITY_SUM_TOLERANCE)

@@ -6,19 +6,20 @@ event, so `sys.monitoring` reports the paths that user code passes to installed 
 
 import atexit
 import glob
+import inspect
 import os
 import re
 import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from functools import cache, lru_cache, partial
+from itertools import takewhile
 from pathlib import Path
 from types import CodeType, FrameType, FunctionType, MethodType
-from typing import Any, Protocol
+from typing import Any
 
 from oofkit.file_io import get_signature
 from oofkit.hashing import compute_digest, digest_file
@@ -27,6 +28,7 @@ from oofkit.user_code import is_user_file
 
 # A call site that has passed no path this often is in a numeric loop, which monitoring would slow.
 MAX_PATHLESS_CALLS = 1000
+# Arrow has no public hook for file access, but every one of its readers calls this function.
 _ARROW_PATH_CONVERTER = "_stringify_path"
 # Debuggers, coverage tools, profilers and optimizers have reserved the other identifiers.
 _UNRESERVED_TOOL_IDS = (4, 3)
@@ -51,9 +53,10 @@ _CACHE_DIRECTORY_NAMES = frozenset({".cache", ".config", "Caches", ".matplotlib"
 _IGNORED_MODULES = ("importlib", "_frozen_importlib", "linecache", "zipimport", "huggingface_hub")
 _WRITE_FLAGS = os.O_WRONLY | os.O_RDWR
 _PACKAGE_DIRECTORY = str(Path(__file__).parents[1]) + os.sep
-_GLOB_EVENTS = ("glob.glob/2", "pathlib.Path.glob")
-_LISTING_EVENTS = ("os.listdir", "os.scandir")
-_EVENTS = frozenset({"open", "sqlite3.connect", *_GLOB_EVENTS, *_LISTING_EVENTS})
+_CODE_EVENTS = sys.monitoring.events
+_AUDIT_EVENTS = frozenset(
+    {"open", "sqlite3.connect", "glob.glob/2", "pathlib.Path.glob", "os.listdir", "os.scandir"}
+)
 MAX_CACHED_CHECKSUMS = 10_000  # Bounds the memory of a long process, at about 3 MB.
 _LAYOUT = WorkspacePaths(Path())
 # These appear during a run, which must not change the listing of a workspace.
@@ -135,42 +138,85 @@ def _has_moved(path: Path, checksum: str, root: Path) -> bool:
     )
 
 
-class PathCallback(Protocol):
-    """Receives a string that may be a path. `is_dataset` allows a directory of files."""
-
-    def __call__(
-        self, path: str, *, is_existence_check: bool = False, is_dataset: bool = False
-    ) -> None:
-        """Handle one argument."""
+type _Recording = dict[str, str | None]
+"""The checksum of each path when it was first read, or None once it is written."""
 
 
-def monitor_path_arguments(callback: PathCallback) -> None:
-    """Call `callback` for the rest of this process. Irrelevant call sites are reported once."""
-    tool_id = next(i for i in _UNRESERVED_TOOL_IDS if sys.monitoring.get_tool(i) is None)
-    monitor = _CallMonitor(tool_id, callback)
-    events = sys.monitoring.events
-    sys.monitoring.use_tool_id(tool_id, "oofkit")
-    sys.monitoring.register_callback(tool_id, events.PY_START, monitor.handle_start)
-    sys.monitoring.register_callback(tool_id, events.CALL, monitor.handle_call)
-    sys.monitoring.register_callback(tool_id, events.PY_RETURN, monitor.handle_return)
-    sys.monitoring.set_events(tool_id, events.PY_START)
-    # Finalizers run user code after this module's globals are cleared.
-    atexit.register(sys.monitoring.clear_tool_id, tool_id)
+class _ThreadState(threading.local):
+    recording: _Recording | None = None
+    is_in_hook = False
+
+
+_thread_state = _ThreadState()
+_recordings: dict[int, _Recording] = {}
+memoized_functions: weakref.WeakSet[Any] = weakref.WeakSet()
+"""`functools.cache` functions to clear before each recording, so that their reads are seen."""
+
+
+@contextmanager
+def track_file_reads() -> Iterator[dict[str, str]]:
+    """Record the files that this thread reads, with the threads that its user code starts.
+
+    Yields
+    ------
+    dict
+        Filled on exit: the checksum that each absolute path or glob pattern had when it was first
+        read, or "" if it was missing. Files that were written, installed files and system files
+        are omitted.
+    """
+    _install_hooks()
+    for function in list(memoized_functions):
+        function.cache_clear()
+    input_files: dict[str, str] = {}
+    recording: _Recording = {}
+    _thread_state.recording = _recordings[id(recording)] = recording
+    try:
+        yield input_files
+    finally:
+        del _recordings[id(recording)]
+        _thread_state.recording = None
+        for path, checksum in list(recording.items()):
+            # A file that was missing and now exists was written by native code.
+            if checksum is not None and (checksum or not Path(path).exists()):
+                input_files[path] = checksum
+
+
+@cache
+def _install_hooks() -> None:
+    # The hook cannot be removed, and interpreter shutdown clears globals but not closures.
+    recordings = _recordings
+    events = _AUDIT_EVENTS
+
+    def filter_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if recordings and event in events:
+            _run_hook(_record_audit_event, event, arguments)
+
+    sys.addaudithook(filter_audit_event)
+    _CallMonitor()
 
 
 class _CallMonitor:
-    def __init__(self, tool_id: int, callback: PathCallback) -> None:
-        self._tool_id = tool_id
-        self._callback = callback
+    """Records path arguments for the rest of this process. Irrelevant call sites report once."""
+
+    def __init__(self) -> None:
+        monitoring = sys.monitoring
+        self._tool_id = next(i for i in _UNRESERVED_TOOL_IDS if monitoring.get_tool(i) is None)
         self._pathless_call_counts = Counter[tuple[int, int]]()
+        monitoring.use_tool_id(self._tool_id, "oofkit")
+        monitoring.register_callback(self._tool_id, _CODE_EVENTS.PY_START, self.handle_start)
+        monitoring.register_callback(self._tool_id, _CODE_EVENTS.CALL, self.handle_call)
+        monitoring.register_callback(self._tool_id, _CODE_EVENTS.PY_RETURN, self.handle_return)
+        monitoring.set_events(self._tool_id, _CODE_EVENTS.PY_START)
+        # Finalizers run user code after this module's globals are cleared.
+        atexit.register(monitoring.clear_tool_id, self._tool_id)
 
     def handle_start(self, code: CodeType, _offset: int) -> object:
         """Monitor the calls in user code, and the function that converts every path for Arrow."""
         filename = code.co_filename
         if code.co_name == _ARROW_PATH_CONVERTER:
-            sys.monitoring.set_local_events(self._tool_id, code, sys.monitoring.events.PY_RETURN)
+            sys.monitoring.set_local_events(self._tool_id, code, _CODE_EVENTS.PY_RETURN)
         elif "site-packages" not in filename and is_user_file(filename):
-            sys.monitoring.set_local_events(self._tool_id, code, sys.monitoring.events.CALL)
+            sys.monitoring.set_local_events(self._tool_id, code, _CODE_EVENTS.CALL)
         return sys.monitoring.DISABLE
 
     def handle_call(self, code: CodeType, offset: int, function: Any, argument: Any) -> object:
@@ -179,11 +225,11 @@ class _CallMonitor:
             function = function.func
         if any(function is check for check in _EXISTENCE_CHECKS):
             if isinstance(argument, str | Path):
-                self._callback(str(argument), is_existence_check=True)
+                _run_hook(_record_if_missing, argument)
             return None
-        name = _get_attribute(function, "__name__")
-        owner = getattr(function, "__objclass__", function)
-        package = _get_attribute(owner, "__module__").partition(".")[0]
+        name = str(getattr(function, "__name__", ""))
+        module_name = getattr(getattr(function, "__objclass__", function), "__module__", None)
+        package = module_name.partition(".")[0] if isinstance(module_name, str) else ""
         if not package or package in _UNMONITORED_PACKAGES or _WRITER_PATTERN.search(name):
             return sys.monitoring.DISABLE
         callee = function.__init__ if isinstance(function, type) else function  # type: ignore[misc]
@@ -191,22 +237,20 @@ class _CallMonitor:
         if isinstance(callee, FunctionType):
             if is_user_file(callee.__code__.co_filename):
                 return sys.monitoring.DISABLE
-            events = sys.monitoring.events.PY_RETURN
-            sys.monitoring.set_local_events(self._tool_id, callee.__code__, events)
+            sys.monitoring.set_local_events(self._tool_id, callee.__code__, _CODE_EVENTS.PY_RETURN)
         is_dataset = bool(_READER_PATTERN.search(name))
         return self._report_paths(code, offset, [argument], is_dataset=is_dataset)
 
     def handle_return(self, code: CodeType, offset: int, value: Any) -> object:
         """Report the arguments of a library function that user code called."""
-        frame = sys._getframe(1)
-        caller = frame.f_back
+        callers = _iterate_frames()
+        frame = next(callers)
         if code.co_name == _ARROW_PATH_CONVERTER:
-            while caller and not is_user_file(caller.f_code.co_filename):
-                if _WRITER_PATTERN.search(caller.f_code.co_name):
-                    return None
-                caller = caller.f_back
+            library_frames = takewhile(lambda caller: not _is_user_frame(caller), callers)
+            if any(_WRITER_PATTERN.search(caller.f_code.co_name) for caller in library_frames):
+                return None
             return self._report_paths(code, offset, [value], is_dataset=True)
-        is_user_call = caller and is_user_file(caller.f_code.co_filename)
+        is_user_call = frame.f_back and _is_user_frame(frame.f_back)
         names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         arguments = [frame.f_locals.get(name) for name in names] if is_user_call else []
         return self._report_paths(code, offset, arguments, is_dataset=False)
@@ -214,10 +258,10 @@ class _CallMonitor:
     def _report_paths(
         self, code: CodeType, offset: int, arguments: list[Any], *, is_dataset: bool
     ) -> object:
-        """Pass the paths to the callback. Stop monitoring an instruction that never has any."""
+        """Record the paths in `arguments`. Stop monitoring an instruction that never has any."""
         paths = [path for item in arguments for path in _find_paths(item, is_dataset=is_dataset)]
         for path in paths:
-            self._callback(path, is_dataset=is_dataset)
+            _run_hook(_record_path_argument, path, is_dataset=is_dataset)
         site = (id(code), offset)
         self._pathless_call_counts[site] = 0 if paths else self._pathless_call_counts[site] + 1
         if self._pathless_call_counts[site] < MAX_PATHLESS_CALLS:
@@ -236,166 +280,89 @@ def _find_paths(argument: Any, *, is_dataset: bool) -> Iterator[str]:
             yield str(value)
 
 
-def _get_attribute(value: object, name: str) -> str:
-    attribute = getattr(value, name, "")
-    return attribute if isinstance(attribute, str) else ""
-
-
-@dataclass
-class _Recording:
-    checksums: dict[str, str] = field(default_factory=dict)
-    written_paths: set[str] = field(default_factory=set)
-
-
-class _ThreadState(threading.local):
-    recording: _Recording | None = None
-    is_in_hook = False
-
-
-_thread_state = _ThreadState()
-_recordings: dict[int, _Recording] = {}
-_memoized_functions: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-@contextmanager
-def track_file_reads() -> Iterator[dict[str, str]]:
-    """Record the files that this thread reads, with the threads that its user code starts.
-
-    Yields
-    ------
-    dict
-        Filled on exit: the checksum that each absolute path or glob pattern had when it was first
-        read, or "" if it was missing. Files that were written, installed files and system files
-        are omitted.
-    """
-    _install_hooks()
-    for function in list(_memoized_functions):
-        function.cache_clear()
-    input_files: dict[str, str] = {}
-    recording = _Recording()
-    _thread_state.recording = recording
-    _recordings[id(recording)] = recording
-    try:
-        yield input_files
-    finally:
-        del _recordings[id(recording)]
-        _thread_state.recording = None
-        for path in recording.checksums.keys() - recording.written_paths:
-            checksum = recording.checksums[path]
-            # A file that was missing and now exists was written by native code.
-            if checksum or not Path(path).exists():
-                input_files[path] = checksum
-
-
-def register_memoized_function(function: Any) -> None:
-    """Clear this `functools.cache` function before each recording, so that its reads are seen."""
-    _memoized_functions.add(function)
-
-
-@cache
-def _install_hooks() -> None:
-    # The hook cannot be removed, and interpreter shutdown clears globals but not closures.
-    recordings = _recordings
-    events = _EVENTS
-
-    def filter_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-        if recordings and event in events and not _thread_state.is_in_hook:
-            _handle_audit_event(event, arguments)
-
-    sys.addaudithook(filter_audit_event)
-    monitor_path_arguments(_handle_path_argument)
-
-
-def _handle_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
-    with _enter_hook():
-        path = os.fsdecode(arguments[0] or ".")
-        if event == "open":
-            _record_access(path, is_write=bool(arguments[2] & _WRITE_FLAGS))
-        elif event == "sqlite3.connect":
-            _record_access(path.removeprefix("file:").partition("?")[0])
-        elif event == "glob.glob/2":
-            _record_access(Path(arguments[2] or ".", path), is_listing=True)
-        elif event == "pathlib.Path.glob":
-            _record_access(Path(path, arguments[1]), is_listing=True)
-        elif "glob" not in _list_calling_modules():
-            _record_access(Path(path, "*"), is_listing=True)
-
-
-def _handle_path_argument(
-    path: str, *, is_existence_check: bool = False, is_dataset: bool = False
-) -> None:
-    if not _recordings or _thread_state.is_in_hook:
-        return
-    with _enter_hook():
-        if is_existence_check:
-            if not Path(path).exists():
-                _record_access(path)
-        elif Path(path).is_file():
-            _record_access(path)
-        elif is_dataset or glob.has_magic(path):
-            pattern = Path(path) if glob.has_magic(path) else Path(path, "**", "*")
-            matches = [Path(match) for match in glob.glob(str(pattern), recursive=True)]  # noqa: PTH207
-            for match in filter(Path.is_file, matches):
-                _record_access(pattern, is_listing=True)
-                _record_access(match)
-
-
-@contextmanager
-def _enter_hook() -> Iterator[None]:
+def _run_hook(hook: Callable[..., None], *arguments: Any, **options: Any) -> None:
     """Hide the hook's own file access. An argument that is not a path must not fail the call."""
-    _thread_state.is_in_hook = True
-    try:
-        with suppress(OSError, TypeError, ValueError):
-            yield
-    finally:
-        _thread_state.is_in_hook = False
+    if _recordings and not _thread_state.is_in_hook:
+        _thread_state.is_in_hook = True
+        try:
+            with suppress(OSError, TypeError, ValueError):
+                hook(*arguments, **options)
+        finally:
+            _thread_state.is_in_hook = False
 
 
-def _record_access(path: str | Path, *, is_write: bool = False, is_listing: bool = False) -> None:
-    absolute_path = os.path.abspath(path)  # noqa: PTH100 (a symbolic link can be redirected)
-    recordings = _find_recordings(Path(absolute_path), is_listing=is_listing)
-    if not (recordings and _is_input_path(Path(absolute_path))):
+def _record_audit_event(event: str, arguments: tuple[Any, ...]) -> None:
+    path = os.fsdecode(arguments[0] or ".")
+    if event == "open":
+        _record_access(path, is_write=bool(arguments[2] & _WRITE_FLAGS))
+    elif event == "sqlite3.connect":
+        _record_access(path.removeprefix("file:").partition("?")[0])
+    elif event == "glob.glob/2":
+        _record_access(Path(arguments[2] or ".", path), is_listing=True)
+    elif event == "pathlib.Path.glob":
+        _record_access(Path(path, arguments[1]), is_listing=True)
+    elif all(frame.f_globals.get("__name__") != "glob" for frame in _iterate_frames()):
+        _record_access(Path(path, "*"), is_listing=True)
+
+
+def _record_if_missing(path: str | Path) -> None:
+    if not Path(path).exists():
+        _record_access(path)
+
+
+def _record_path_argument(path: str, *, is_dataset: bool) -> None:
+    """Record a file, a glob pattern's files or, if `is_dataset`, a directory's files."""
+    if Path(path).is_file():
+        _record_access(path)
+    elif is_dataset or glob.has_magic(path):
+        pattern = Path(path) if glob.has_magic(path) else Path(path, "**", "*")
+        for match in filter(os.path.isfile, glob.glob(str(pattern), recursive=True)):  # noqa: PTH207
+            _record_access(pattern, is_listing=True)
+            _record_access(match)
+
+
+def _record_access(name: str | Path, *, is_write: bool = False, is_listing: bool = False) -> None:
+    path = Path(os.path.abspath(name))  # noqa: PTH100 (a symbolic link can be redirected)
+    if not (_is_user_access(path, is_listing=is_listing) and is_user_file(str(path))):
         return
-    for recording in recordings:
-        if is_write:
-            recording.written_paths.add(absolute_path)
-        elif absolute_path not in recording.checksums:
-            recording.checksums[absolute_path] = compute_checksum(Path(absolute_path))
+    if any(map(path.is_relative_to, _SYSTEM_DIRECTORIES)):
+        return
+    own_recording = _thread_state.recording
+    for recording in list(_recordings.values()) if own_recording is None else [own_recording]:
+        if is_write or str(path) not in recording:
+            recording[str(path)] = None if is_write else compute_checksum(path)
 
 
-def _find_recordings(path: Path, *, is_listing: bool) -> Iterable[_Recording]:
-    """Return the recordings to which the present call stack attributes an access."""
-    recording = _thread_state.recording
-    recordings = [recording] if recording else list(_recordings.values())
+def _is_user_access(path: Path, *, is_listing: bool) -> bool:
+    """Return whether the present call stack attributes an access to the recorded code."""
     is_in_library = False
     is_pool_thread = False
     for frame in _iterate_frames():
-        filename = frame.f_code.co_filename
         module_name = frame.f_globals.get("__name__", "")
         if module_name.startswith(_IGNORED_MODULES):
-            return []
-        if is_user_file(filename):
-            return recordings
-        if filename.startswith(_PACKAGE_DIRECTORY):
+            return False
+        if _is_user_frame(frame):
+            return True
+        if frame.f_code.co_filename.startswith(_PACKAGE_DIRECTORY):
             # An installed feature step has no frame of user code. Libraries use their own caches.
-            is_input = recording and is_in_library and not (is_listing or _is_in_home_cache(path))
-            return recordings if is_input else []
+            is_step = is_in_library and _thread_state.recording is not None
+            return is_step and not (is_listing or _is_in_home_cache(path))
         is_in_library |= module_name.partition(".")[0] not in sys.stdlib_module_names
         is_pool_thread |= module_name in ("concurrent.futures.thread", "multiprocessing.pool")
-    return recordings if is_pool_thread and not is_listing else []
+    return is_pool_thread and not is_listing
 
 
 def _iterate_frames() -> Iterator[FrameType]:
     """Yield the callers of the hook, the innermost first."""
-    frame: FrameType | None = sys._getframe()
+    frame = inspect.currentframe()
     while frame:
         if frame.f_globals.get("__package__") != __package__:
             yield frame
         frame = frame.f_back
 
 
-def _list_calling_modules() -> set[str]:
-    return {frame.f_globals.get("__name__", "") for frame in _iterate_frames()}
+def _is_user_frame(frame: FrameType) -> bool:
+    return is_user_file(frame.f_code.co_filename)
 
 
 def _is_in_home_cache(path: Path) -> bool:
@@ -404,7 +371,3 @@ def _is_in_home_cache(path: Path) -> bool:
         and not _CACHE_DIRECTORY_NAMES.isdisjoint(path.parts)
         and not path.is_relative_to(Path.cwd())
     )
-
-
-def _is_input_path(path: Path) -> bool:
-    return is_user_file(str(path)) and not any(map(path.is_relative_to, _SYSTEM_DIRECTORIES))

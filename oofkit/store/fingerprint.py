@@ -20,7 +20,7 @@ import numpy as np
 import pandas as pd
 
 from oofkit.hashing import compute_digest, digest_bytes
-from oofkit.store.file_tracking import register_memoized_function
+from oofkit.store.file_tracking import memoized_functions
 from oofkit.store.records import (
     IMPLEMENTATION_LABEL_PREFIX,
     LIBRARY_LABEL_PREFIX,
@@ -183,8 +183,8 @@ class Fingerprint:
     def __init__(self, root: Path) -> None:
         self.components = {SCHEME_LABEL: str(SCHEME_VERSION)}
         self.opaque_objects: list[str] = []
-        self.modules: dict[str, types.ModuleType] = {}
-        self.imported_modules: dict[str, types.ModuleType] = {}
+        self.modules: dict[str, ModuleType] = {}
+        self.imported_modules: dict[str, ModuleType] = {}
         self._root = root
         self._environment = dict(os.environ)
         self._uses_environment = False
@@ -258,9 +258,9 @@ class Fingerprint:
                 return value.dtype.str, value.shape, digest_bytes(value.tobytes())
             case pd.DataFrame() | pd.Series() | pd.Index():
                 return self._encode_frame(pd.DataFrame(value))
-            case types.ModuleType():
+            case ModuleType():
                 return self._encode_module(value, None)
-            case types.FunctionType():
+            case FunctionType():
                 return self._encode_function(value)
             case types.MethodType():
                 return self._encode((value.__func__, value.__self__))
@@ -279,7 +279,7 @@ class Fingerprint:
                 return "classmethod", self._encode(value.__func__)
             case _ if callable(value) and hasattr(value, "__wrapped__"):
                 if hasattr(value, "cache_clear"):
-                    register_memoized_function(value)
+                    memoized_functions.add(value)
                 return type(value).__name__, self._encode(value.__wrapped__)
         return self._encode_state(value)
 
@@ -316,7 +316,7 @@ class Fingerprint:
             self.components[LIBRARY_LABEL_PREFIX + name] = version
         return module_name
 
-    def _encode_module(self, module: types.ModuleType, names: set[str] | None) -> Any:
+    def _encode_module(self, module: ModuleType, names: set[str] | None) -> Any:
         """Of a user's module, only the attributes in `names` are reachable; None means all."""
         if not is_user_module(module):
             return self._encode_library(module.__name__)
@@ -333,8 +333,8 @@ class Fingerprint:
         ]
         for name in reachable_names:
             value = namespace[name]
-            if not isinstance(value, types.ModuleType):
-                is_code = isinstance(value, types.FunctionType | type)
+            if not isinstance(value, ModuleType):
+                is_code = isinstance(value, FunctionType | type)
                 self._add_component(name if is_code else f"value of {name}", self._encode(value))
             elif (
                 not module_name
@@ -346,7 +346,7 @@ class Fingerprint:
                 self._encode(value)
         return reachable_names
 
-    def _encode_function(self, function: types.FunctionType) -> Any:
+    def _encode_function(self, function: FunctionType) -> Any:
         closure_values = []
         for cell in function.__closure__ or ():
             with suppress(ValueError):  # The cell is still empty.
@@ -380,7 +380,7 @@ class Fingerprint:
         scope = {name: namespace[name] for name in names if name in namespace}
         self._add_namespace(scope, strings or {""})
         if "getattr" in global_names:
-            self._encode([item for item in scope.values() if isinstance(item, types.ModuleType)])
+            self._encode([item for item in scope.values() if isinstance(item, ModuleType)])
         for module in import_referenced_modules(instructions, namespace):
             self._encode_module(module, strings)
             if is_user_module(module):

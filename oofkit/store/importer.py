@@ -21,7 +21,7 @@ from oofkit.errors import OofkitError
 from oofkit.evaluation import Evaluator
 from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.progress import Progress
-from oofkit.store.external_files import PredictionFilePair, find_file_pairs, read_file_pair
+from oofkit.store.external_files import PredictionFiles, find_prediction_files, read_prediction_sets
 from oofkit.store.records import CacheKey, PredictionRecord, Predictions, RecordKind
 from oofkit.store.store import CorruptRecordError, PredictionStore
 
@@ -47,6 +47,7 @@ BASELINE_ERROR_FACTOR = 0.95
 NAME_CONFLICT_SUFFIX = "-outside"
 MIN_THREADED_ROWS = 50_000  # With fewer, the time goes to Python code, which threads cannot share.
 MAX_THREADS = 8  # Bounds the memory, since two prediction sets wait for each thread.
+
 
 type _NamedSet = tuple[str, Predictions | None, str]
 """A name, the arrays or None if the files were refused, and a note."""
@@ -86,7 +87,13 @@ class LabelRegression:
         """Fit each target's pair of predictions and labels, which have equal shapes."""
         statistics = []
         for predictions, y_true in pairs:
-            correlation, slope = _regress_labels(predictions, y_true)
+            centered = predictions - predictions.mean(axis=0, dtype=np.float64)
+            centered_labels = y_true - y_true.mean(axis=0)
+            covariance = float(np.vdot(centered, centered_labels))
+            variance = float(np.vdot(centered, centered))
+            scale = math.sqrt(variance * np.vdot(centered_labels, centered_labels))
+            correlation = covariance / max(scale, VARIANCE_EPSILON)
+            slope = covariance / max(variance, VARIANCE_EPSILON)
             error = 1 - max(correlation, 0) ** 2
             statistics.append((error, slope, correlation * math.sqrt(len(y_true)), len(y_true)))
         errors, coefficients, z_scores, row_counts = zip(*statistics, strict=True)
@@ -109,10 +116,17 @@ class SetSummary:
         """Summarize a prediction set. `is_rescaled` means that only its order is its own."""
         sample = predictions.oof[subsample_mask(predictions.covered, MAX_SAMPLE_ROWS)]
         drift = _compute_drift(sample, predictions.test)
-        regression = LabelRegression.fit(_pair_with_labels(predictions, evaluator))
+        pairs = []
+        for target_index, target in enumerate(evaluator.scoring_targets):
+            rows = subsample_rows(len(target.y_true), MAX_CHECKED_ROWS)
+            oof = evaluator.select_oof(predictions.oof, target_index)[rows]
+            y_true = target.y_true[rows]
+            pairs.append(
+                (oof, y_true if oof.ndim == 1 else y_true[:, None] == np.arange(oof.shape[1]))
+            )
+        regression = LabelRegression.fit(pairs)
         if is_rescaled:
             # Rescaling spreads out memorized labels, which only a monotone fit still reveals.
-            pairs = _pair_with_labels(predictions, evaluator)
             error = float(np.mean([_estimate_monotone_error(*pair) for pair in pairs]))
             regression = replace(regression, error=error, slope=1)
         return cls(sample.astype(np.float32).ravel(), regression, drift)
@@ -129,22 +143,18 @@ def check_scale(predictions: Predictions, evaluator: Evaluator) -> str:
     return ""
 
 
-def rescale_predictions(predictions: Predictions, evaluator: Evaluator) -> Predictions | None:
-    """Return the same order as probabilities or in the target's units; None if scale is scored.
+def rescale_predictions(predictions: Predictions, evaluator: Evaluator) -> Predictions:
+    """Return the same order as probabilities or in the target's units.
 
     OOF and test rows share one increasing function, which reads only the labels' mean and spread.
     """
-    metric = evaluator.metric
-    if not (metric.is_rank_based or metric.prediction_type == "ranking"):
-        return None
     covered = predictions.covered
     values = np.concatenate([predictions.oof[covered], predictions.test], dtype=np.float64)
     for target, scoring_target in zip(evaluator.targets, evaluator.scoring_targets, strict=True):
-        y_true = scoring_target.y_true
         block = values[:, target.output_columns]
         ranks = scipy.stats.rankdata(block).reshape(block.shape)
         scores = scipy.special.ndtri((ranks - 0.5) / ranks.size)
-        block[:] = target.from_normal_scores(scores, y_true)
+        block[:] = target.from_normal_scores(scores, scoring_target.y_true)
     oof = np.full(predictions.oof.shape, np.nan)
     oof[covered], test = np.split(values, [covered.sum()])
     return Predictions(oof, test, covered).to_storage_precision()
@@ -198,17 +208,6 @@ def check_leakage(
     return {name: reason for name, error in errors.items() if error < reference_error}
 
 
-def _pair_with_labels(
-    predictions: Predictions, evaluator: Evaluator
-) -> Iterator[tuple[Array, Array]]:
-    """Yield each target's OOF predictions on the training scale, and labels of the same shape."""
-    for target_index, target in enumerate(evaluator.scoring_targets):
-        rows = subsample_rows(len(target.y_true), MAX_CHECKED_ROWS)
-        oof = evaluator.select_oof(predictions.oof, target_index)[rows]
-        y_true = target.y_true[rows]
-        yield oof, y_true if oof.ndim == 1 else y_true[:, None] == np.arange(oof.shape[1])
-
-
 def _estimate_monotone_error(predictions: Array, y_true: Array) -> float:
     """Return the fraction of the labels' variance that no increasing function explains."""
     _, codes, counts = np.unique(predictions.ravel(), return_inverse=True, return_counts=True)
@@ -217,16 +216,6 @@ def _estimate_monotone_error(predictions: Array, y_true: Array) -> float:
     # Mallows' correction of an in-sample error: each step of the function is a fitted parameter.
     optimism = 1 + 2 * len(fit.weights) / len(labels)
     return float(optimism * np.var(labels - fit.x[codes]) / np.var(labels))
-
-
-def _regress_labels(predictions: Array, y_true: Array) -> tuple[float, float]:
-    """Return the correlation, and the slope of `y_true` on `predictions`."""
-    centered_predictions = predictions - predictions.mean(axis=0, dtype=np.float64)
-    centered_labels = y_true - y_true.mean(axis=0)
-    covariance = float(np.vdot(centered_predictions, centered_labels))
-    variance = float(np.vdot(centered_predictions, centered_predictions))
-    scale = math.sqrt(variance * np.vdot(centered_labels, centered_labels))
-    return covariance / max(scale, VARIANCE_EPSILON), covariance / max(variance, VARIANCE_EPSILON)
 
 
 def _compute_drift(oof_sample: Array, test_values: Array) -> float:
@@ -276,7 +265,8 @@ def import_predictions(
     store: PredictionStore,
     paths: Iterable[Path],
     reserved_names: Collection[str],
-    trust: bool,  # noqa: FBT001
+    *,
+    trust: bool,
     estimate_baseline_error: Callable[[], float],
 ) -> list[ImportResult]:
     """Add the external prediction sets in `paths` to the store.
@@ -301,98 +291,85 @@ def import_predictions(
     list of ImportResult
         The stored prediction sets, and then the refused ones.
     """
-    pairs = find_file_pairs(paths)
-    if not pairs:
+    all_files = find_prediction_files(paths)
+    if not all_files:
         raise OofkitError("There is no .npy, CSV or Parquet file to add.")
-    summaries = {} if trust else _summarize_eligible_records(competition, store)
-    named_sets = _read_named_sets(pairs, competition, _NameAllocator(store, reserved_names))
-    stage_set = partial(_stage_set, competition=competition, store=store, trust=trust)
+    stage_set = partial(_stage_set, evaluator=competition.evaluator, store=store, trust=trust)
+    named_sets = _read_named_sets(all_files, competition, store, reserved_names)
     is_large = len(competition.train_ids) > MIN_THREADED_ROWS
     # The extra thread computes while another waits for the disk.
     thread_count = min((os.process_cpu_count() or 1) + 1, MAX_THREADS) if is_large else 1
     with ThreadPoolExecutor(thread_count) as executor, threadpool_limits(1, "blas"):
         # The checks compare the new prediction sets, so all are staged before any is published.
         staged_sets = list(executor.map(stage_set, named_sets, buffersize=2 * thread_count))
-        reasons = _compare_sets(staged_sets, summaries, estimate_baseline_error)
+        reasons = _compare_sets(staged_sets, competition.evaluator, store, estimate_baseline_error)
+
+        def publish_set(result: ImportResult) -> ImportResult:
+            if record := result.record:
+                reason = record.exclusion_reason or reasons.get(record.name, "")
+                record = store.publish(replace(record, exclusion_reason=reason))
+            return replace(result, record=record)
+
         results = sorted((result for result, _ in staged_sets), key=lambda r: r.record is None)
-        return list(executor.map(partial(_publish_set, store=store, reasons=reasons), results))
-
-
-class _NameAllocator:
-    """Gives unused names. They are compared case-folded, as Windows and macOS compare paths."""
-
-    def __init__(self, store: PredictionStore, reserved_names: Collection[str]) -> None:
-        self._used_names = {name.casefold() for name in reserved_names}
-        self._external_names = {}
-        for name in store.list_names():
-            if all(version.kind == RecordKind.EXTERNAL for version in store.list_versions(name)):
-                self._external_names[name.casefold()] = name
-            else:
-                self._used_names.add(name.casefold())
-
-    def allocate_name(self, name: str) -> str:
-        """Return `name`, extended unless it is free or exactly that of an external record."""
-        while (
-            name.casefold() in self._used_names
-            or self._external_names.get(name.casefold(), name) != name
-        ):
-            name += NAME_CONFLICT_SUFFIX
-        self._used_names.add(name.casefold())
-        return name
-
-
-def _summarize_eligible_records(
-    competition: Competition, store: PredictionStore
-) -> dict[str, SetSummary]:
-    summaries = {}
-    for record in store.get_eligible_records():
-        with suppress(CorruptRecordError):
-            summaries[record.name] = SetSummary.compute(store.load(record), competition.evaluator)
-    return summaries
+        return list(executor.map(publish_set, results))
 
 
 def _read_named_sets(
-    pairs: list[PredictionFilePair], competition: Competition, allocator: _NameAllocator
+    all_files: list[PredictionFiles],
+    competition: Competition,
+    store: PredictionStore,
+    reserved_names: Collection[str],
 ) -> Iterator[_NamedSet]:
+    """Yield each prediction set under a name that is free, or exactly that of an external one."""
+    # Names are compared case-folded, as Windows and macOS compare paths.
+    stored_names = {name.casefold(): name for name in store.list_names()}
+    used_names = {name.casefold() for name in reserved_names} | {
+        record.name.casefold()
+        for record in store.iterate_records()
+        if record.kind != RecordKind.EXTERNAL
+    }
     with Progress() as progress:
-        for index, pair in enumerate(pairs):
-            progress.update(f"reading {pair.name}", index, len(pairs))
+        for index, files in enumerate(all_files):
+            progress.update(f"reading {files.name}", index, len(all_files))
             try:
-                for name, predictions, note in read_file_pair(pair, competition):
-                    yield allocator.allocate_name(name), predictions, note
+                for name, predictions, note in read_prediction_sets(files, competition):
+                    while (key := name.casefold()) in used_names or (
+                        stored_names.get(key, name) != name
+                    ):
+                        name += NAME_CONFLICT_SUFFIX
+                    used_names.add(key)
+                    yield name, predictions, note
             except OofkitError as error:
-                yield pair.name, None, str(error).rstrip(".")
+                yield files.name, None, str(error).rstrip(".")
 
 
 def _stage_set(
-    named_set: _NamedSet, *, competition: Competition, store: PredictionStore, trust: bool
+    named_set: _NamedSet, *, evaluator: Evaluator, store: PredictionStore, trust: bool
 ) -> _StagedSet:
     """Score, check and write one prediction set, without publishing it."""
     name, predictions, note = named_set
     if predictions is None:
         return ImportResult(name, None, note), None
-    evaluator = competition.evaluator
     try:
         predictions = _convert_predictions(predictions, evaluator)
         reason = check_scale(predictions, evaluator)
-        rescaled = rescale_predictions(predictions, evaluator) if reason else None
-        if rescaled:
-            predictions = rescaled
+        if is_rescaled := bool(reason) and evaluator.metric.ignores_scale:
+            predictions = rescale_predictions(predictions, evaluator)
             note = "; ".join(filter(None, [note, "rescaled for ensembles, in the same order"]))
-        arrays = map(np.ascontiguousarray, (predictions.oof, predictions.test))
-        content_digest = compute_digest(*map(digest_bytes, arrays))
-        reason = "" if trust or rescaled else reason
+        reason = "" if trust or is_rescaled else reason
         summary = None
         if not (trust or reason):
-            summary = SetSummary.compute(predictions, evaluator, is_rescaled=bool(rescaled))
-        reason = check_signal(summary) if summary else reason
+            summary = SetSummary.compute(predictions, evaluator, is_rescaled=is_rescaled)
+            reason = check_signal(summary)
+        arrays = map(np.ascontiguousarray, (predictions.oof, predictions.test))
+        components = {"arrays": compute_digest(*map(digest_bytes, arrays))}
         record = PredictionRecord(
             name=name,
-            key=CacheKey(store.context, {"arrays": content_digest}).digest,
+            key=CacheKey(store.context, components).digest,
             kind=RecordKind.EXTERNAL,
             cv_score=evaluator.score(predictions.oof),
             context=store.context,
-            key_components={"arrays": content_digest},
+            key_components=components,
             method=RecordKind.EXTERNAL.value,
             exclusion_reason=reason,
             verified_folds=False,
@@ -403,49 +380,41 @@ def _stage_set(
     return ImportResult(name, record, note), None if reason else summary
 
 
-def _publish_set(
-    result: ImportResult, *, store: PredictionStore, reasons: dict[str, str]
-) -> ImportResult:
-    if result.record is None:
-        return result
-    reason = result.record.exclusion_reason or reasons.get(result.name, "")
-    return replace(result, record=store.publish(replace(result.record, exclusion_reason=reason)))
-
-
 def _convert_predictions(predictions: Predictions, evaluator: Evaluator) -> Predictions:
     """Return the stored form of finite predictions."""
-    invalid_masks = {
-        "OOF": ~np.isfinite(predictions.oof) & evaluator.oof_mask[:, None],
-        "test": ~np.isfinite(predictions.test),
-    }
-    for part, mask in invalid_masks.items():
-        if mask.any():
-            raise OofkitError(
-                f"its {part} predictions have {mask.sum():,} missing or infinite values"
-            )
-    oof, test = (
-        evaluator.from_label_units(values) for values in (predictions.oof, predictions.test)
-    )
-    return Predictions(oof, test, predictions.covered).to_storage_precision()
+    oof, test = predictions.oof, predictions.test
+    for part, is_invalid in (
+        ("OOF", ~np.isfinite(oof) & evaluator.oof_mask[:, None]),
+        ("test", ~np.isfinite(test)),
+    ):
+        if count := np.count_nonzero(is_invalid):
+            raise OofkitError(f"its {part} predictions have {count:,} missing or infinite values")
+    convert = evaluator.from_label_units
+    return Predictions(convert(oof), convert(test), predictions.covered).to_storage_precision()
 
 
 def _compare_sets(
     staged_sets: list[_StagedSet],
-    stored_summaries: dict[str, SetSummary],
+    evaluator: Evaluator,
+    store: PredictionStore,
     estimate_baseline_error: Callable[[], float],
 ) -> dict[str, str]:
     """Return the exclusion reasons that depend on the other prediction sets, by name."""
+    new_summaries = {result.name: summary for result, summary in staged_sets if summary}
     replaced_names = {result.name for result, _ in staged_sets if result.record}
-    summaries = {name: s for name, s in stored_summaries.items() if name not in replaced_names}
+    summaries = {}
+    for record in store.get_eligible_records() if new_summaries else ():
+        if record.name not in replaced_names:
+            with suppress(CorruptRecordError):
+                summaries[record.name] = SetSummary.compute(store.load(record), evaluator)
     accepted_errors = [summary.regression.error for summary in summaries.values()]
     reasons = {}
     regressions = {}
-    for result, summary in staged_sets:
-        if summary:
-            reasons[result.name] = check_duplicate(summary, summaries)
-            if not reasons[result.name]:
-                summaries[result.name] = summary
-                regressions[result.name] = summary.regression
+    for name, summary in new_summaries.items():
+        reasons[name] = check_duplicate(summary, summaries)
+        if not reasons[name]:
+            summaries[name] = summary
+            regressions[name] = summary.regression
     for name in regressions:
         others = (summary for other, summary in summaries.items() if other != name)
         reasons[name] = check_drift(summaries[name], others)

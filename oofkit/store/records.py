@@ -1,12 +1,15 @@
 """A prediction set, its cache key, and the record that describes it."""
 
+import math
 import ntpath
+import pickle
 import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO, Self, override
 
 import numpy as np
 
@@ -25,6 +28,7 @@ MAX_FLOAT64_ELEMENTS = 100_000  # Below this, single precision would save under 
 MAX_FLOAT32_MAGNITUDE_RATIO = 1e3
 MAX_DERIVED_NAME_LENGTH = 90  # Leaves room in a name of 100 characters for one suffix.
 NAME_PATTERN = re.compile(r"\w([\w .+=@-]{0,98}[\w+=@-])?")
+_DTYPE_BY_CODE = {code: np.dtype(code) for code in ("f4", "f8", "b1")}
 LIBRARY_LABEL_PREFIX = "version of "
 SCHEME_LABEL = f"{LIBRARY_LABEL_PREFIX}oofkit"
 IMPLEMENTATION_LABEL_PREFIX = "implementation of "
@@ -79,6 +83,71 @@ class Predictions:
         oof, test = np.asarray(self.oof, dtype), np.asarray(self.test, dtype)
         repeat_oof = None if self.repeat_oof is None else np.asarray(self.repeat_oof, dtype)
         return type(self)(oof, test, self.covered, repeat_oof)
+
+    def write(self, path: Path) -> None:
+        """Write the arrays as an uncompressed joblib file."""
+        import joblib
+
+        arrays = {name: array for name, array in vars(self).items() if array is not None}
+        joblib.dump({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+
+    @classmethod
+    def read(cls, path: Path, *, memory_map: bool) -> Self:
+        """Read a file from `write` without running its pickle's code, or raise `ValueError`."""
+        content = np.memmap(path, mode="r") if memory_map else np.fromfile(path, np.uint8)
+        # From a buffered file, the unpickler would read ahead into the array data.
+        with path.open("rb", buffering=0) as file:
+            try:
+                headers = select_fields(cls, _HeaderReader(file).load())
+                return cls(**{name: header.view(content) for name, header in headers.items()})
+            except OSError:
+                raise
+            except Exception as error:  # A malformed pickle can raise almost any exception.
+                raise ValueError(f"{path} is not a file of numeric arrays") from error
+
+
+class _TypeHeader:
+    """Replaces `numpy.dtype`, whose pickled state could describe Python objects."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.dtype = _DTYPE_BY_CODE[code]
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.dtype = self.dtype.newbyteorder(state[1])
+
+
+class _ArrayHeader:
+    """Replaces joblib's array wrapper. The array's bytes follow it in the file."""
+
+    file: BinaryIO
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.dtype = state["dtype"].dtype
+        self.shape = state["shape"]
+        padding_size = self.file.read(1)[0]
+        self.offset = self.file.tell() + padding_size
+        # A negative shape must not rewind the file.
+        self.file.seek(self.offset + abs(math.prod(self.shape)) * self.dtype.itemsize)
+
+    def view(self, content: Array) -> Array:
+        """Return the array within the file's `content`. NumPy checks its bounds."""
+        return np.ndarray(self.shape, self.dtype, content, self.offset)
+
+
+class _HeaderReader(pickle.Unpickler):
+    """Imports nothing that the file names."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        super().__init__(file)
+        self._replacements = {
+            ("joblib.numpy_pickle", "NumpyArrayWrapper"): type("", (_ArrayHeader,), {"file": file}),
+            ("numpy", "dtype"): _TypeHeader,
+            ("numpy", "ndarray"): None,
+        }
+
+    @override
+    def find_class(self, module: str, name: str) -> Any:
+        return self._replacements[module, name]
 
 
 @dataclass(frozen=True)
@@ -223,8 +292,7 @@ class PredictionRecord:
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> Self:
         """Parse a manifest. Raise `TypeError`, `LookupError` or `ValueError` if it is malformed."""
-        values = dict(manifest)
-        values["kind"] = RecordKind(values["kind"])
+        values = dict(manifest, kind=RecordKind(manifest["kind"]))
         values["cv_score"] = Score(**select_fields(Score, values["cv_score"]))
         return cls(**select_fields(cls, values))
 

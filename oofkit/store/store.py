@@ -9,11 +9,11 @@ import secrets
 import shutil
 import sys
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import starmap
+from itertools import starmap, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,7 +30,6 @@ from oofkit.file_io import (
 )
 from oofkit.hashing import DIGEST_LENGTH, compute_digest, digest_bytes, digest_file
 from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
-from oofkit.store.array_files import read_arrays, write_arrays
 from oofkit.store.file_tracking import list_changed_files, select_input_files
 from oofkit.store.records import (
     NAME_PATTERN,
@@ -38,7 +37,6 @@ from oofkit.store.records import (
     PredictionRecord,
     Predictions,
     RecordKind,
-    select_fields,
     validate_record_name,
 )
 
@@ -51,9 +49,9 @@ logger = logging.getLogger("oofkit")
 ARRAYS_FILENAME = "arrays.joblib"
 MANIFEST_FILENAME = "manifest.json"
 ORDER_FILENAME = "order.json"
-ARTIFACTS_DIRECTORY_NAME = "artifacts"
-CHECKPOINTS_DIRECTORY_NAME = "checkpoints"
-INPUT_FILES_FILENAME = "input-files.json"
+ARTIFACTS_DIRECTORY = "artifacts"
+CHECKPOINTS_DIRECTORY = "checkpoints"
+INPUT_FILES_PATH = f"{CHECKPOINTS_DIRECTORY}/input-files.json"
 _KEY_PATTERN = re.compile(r"\w{1,64}", re.ASCII)
 
 _CONTEXT_DESCRIPTIONS = {
@@ -106,11 +104,8 @@ class PredictionStore:
 
     def iterate_versions(self, name: str) -> Iterator[PredictionRecord]:
         """Yield the latest first. Stop at a corrupt one, so that none it superseded returns."""
-        for key in self._read_order(name):
-            record = self._read_manifest(name, key)
-            if record is None:
-                return
-            yield record
+        records = (self._read_manifest(name, key) for key in self._read_order(name))
+        return filter(None, takewhile(bool, records))
 
     def iterate_records(self) -> Iterator[PredictionRecord]:
         """Yield every readable version of every name."""
@@ -119,13 +114,12 @@ class PredictionStore:
 
     def find_latest_keys(self, records: Iterable[PredictionRecord]) -> tuple[dict[str, str], str]:
         """Return the context and the recipe key of those `records` that were activated last."""
-        directory = self.paths.predictions_directory
         latest = [record for record in records if self._read_order(record.name)[:1] == [record.key]]
-        latest.sort(key=lambda record: -(directory / record.name / ORDER_FILENAME).stat().st_mtime)
+        latest.sort(key=lambda record: -self._get_order_path(record.name).stat().st_mtime)
         recipe_key = next((record.recipe_key for record in latest if record.recipe_key), "")
         return latest[0].context if latest else {}, recipe_key
 
-    def resolve_keys(self, keys: Mapping[str, str]) -> dict[str, str]:
+    def resolve_keys(self, keys: dict[str, str]) -> dict[str, str]:
         """Return `keys` with the values in `replaced_keys` replaced."""
         return {label: self.replaced_keys.get(key, key) for label, key in keys.items()}
 
@@ -139,22 +133,17 @@ class PredictionStore:
         """Keep the records of `data_key` from being cache hits, and set their artifacts aside."""
         for record in self.iterate_records():
             if record.context["data"] == data_key:
-                directory = self._get_artifact_directory(record.name, record.key)
-                if directory.exists():
-                    directory.rename(
-                        directory.with_name(f"{directory.name}-{secrets.token_hex(4)}")
-                    )
+                directory = self._get_path(record.name, record.key, ARTIFACTS_DIRECTORY)
+                with suppress(FileNotFoundError):
+                    directory.rename(f"{directory}-{secrets.token_hex(4)}")
                 components = record.key_components | {"parsing of the data": data_key}
                 self.write_manifest(replace(record, key_components=components))
 
     def list_files(self, record: PredictionRecord) -> list[Path]:
         """Return the files that put `record` on the leaderboard of another workspace."""
-        directory = self._get_directory(record.name, record.key)
-        return [
-            directory / MANIFEST_FILENAME,
-            directory / ARRAYS_FILENAME,
-            directory.parent / ORDER_FILENAME,
-        ]
+        filenames = (MANIFEST_FILENAME, ARRAYS_FILENAME)
+        paths = [self._get_path(record.name, record.key, filename) for filename in filenames]
+        return [*paths, self._get_order_path(record.name)]
 
     def get_size(self, *parts: str) -> int:
         """Return the size in bytes of the store, of a name, or of a name's key."""
@@ -174,36 +163,38 @@ class PredictionStore:
         # The first checksum wins, so that an edit between two folds makes the version stale.
         merged_files = select_input_files(input_files, self.paths) | registered_files
         if merged_files != registered_files:
-            write_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), merged_files)
+            write_json(self._get_path(name, key, INPUT_FILES_PATH), merged_files)
 
     def save_checkpoint(self, name: str, key: str, label: str, arrays: dict[str, Any]) -> None:
         """Save one fold's arrays until the version is published."""
         buffer = io.BytesIO()
         np.savez(buffer, **arrays)
-        _write_with_checksum(self._get_checkpoint_path(name, key, label), buffer.getvalue())
+        _write_with_checksum(
+            self._get_path(name, key, CHECKPOINTS_DIRECTORY, label), buffer.getvalue()
+        )
 
     def load_checkpoint(self, name: str, key: str, label: str) -> dict[str, Any] | None:
         """Return a fold's arrays, or None if they are missing, corrupt or stale."""
         if list_changed_files(self._read_input_files(name, key), self.paths.root):
-            self._remove_checkpoints(name, key)
-        content = _read_with_checksum(self._get_checkpoint_path(name, key, label))
+            self._remove_directory(self._get_path(name, key, CHECKPOINTS_DIRECTORY))
+        content = _read_with_checksum(self._get_path(name, key, CHECKPOINTS_DIRECTORY, label))
         return None if content is None else dict(np.load(io.BytesIO(content), allow_pickle=False))
 
     def save_artifact(self, name: str, key: str, label: str, content: bytes) -> None:
         """Save a fitted object's bytes with a version, atomically and with a checksum."""
-        _write_with_checksum(self._get_artifact_path(name, key, label), content)
+        _write_with_checksum(self._get_path(name, key, ARTIFACTS_DIRECTORY, label), content)
 
     def load_artifact(self, name: str, key: str, label: str) -> bytes | None:
         """Return an artifact's bytes, or None if it is missing or corrupt."""
-        return _read_with_checksum(self._get_artifact_path(name, key, label))
+        return _read_with_checksum(self._get_path(name, key, ARTIFACTS_DIRECTORY, label))
 
     def remove_artifacts(self, name: str, key: str) -> None:
         """Delete a version's artifacts, and keep its predictions."""
-        self._remove_directory(self._get_artifact_directory(name, key))
+        self._remove_directory(self._get_path(name, key, ARTIFACTS_DIRECTORY))
 
     def get_artifact_size(self, name: str, key: str) -> int:
         """Return the size in bytes of a version's artifacts."""
-        return self.get_size(name, key, ARTIFACTS_DIRECTORY_NAME)
+        return self.get_size(name, key, ARTIFACTS_DIRECTORY)
 
     def get_current_records(self) -> dict[str, PredictionRecord]:
         """Return each name's latest version whose inputs and members are all current."""
@@ -252,8 +243,7 @@ class PredictionStore:
 
     def find_record(self, name: str, key: str) -> PredictionRecord | None:
         """Return the version with this key, or whose `cache_key` has this digest and is current."""
-        record = self._read_manifest(name, key)
-        if record is not None:
+        if record := self._read_manifest(name, key):
             return record
         for version in self.list_versions(name):
             if version.cache_key.digest == key and not self._list_changed_files(version):
@@ -270,18 +260,15 @@ class PredictionStore:
 
     def describe_stale_records(self, current_names: Collection[str]) -> list[str]:
         """Return lines on which names have left the leaderboard, why, and what restores them."""
-        causes = {}
+        names_by_cause = defaultdict(list)
         for name in sorted(set(self.list_names()) - set(current_names)):
-            versions = list(self.iterate_versions(name))
-            if versions:
-                record = next((v for v in versions if v.context == self.context), versions[0])
-                changed_files = self._list_changed_files(record)
-                causes[name] = _describe_cause(record, self.context, self.recipe_key, changed_files)
-            else:
-                causes[name] = (
-                    "a stored file is corrupt or needs a newer oofkit. Train or add again"
-                )
-        return _format_causes(causes)
+            names_by_cause[self._describe_cause(name)].append(name)
+        # An ensemble's departure follows from its members'.
+        return [
+            f"{len(names)} record{'s' * (len(names) > 1)} ({format_list(names)}) left the "
+            f"leaderboard because {cause}."
+            for cause, names in sorted(names_by_cause.items(), key=lambda i: i[0] == _MEMBER_CAUSE)
+        ]
 
     def validate_name(self, name: str) -> None:
         """Raise `OofkitError` if `name` would share a directory on a case-insensitive disk."""
@@ -309,18 +296,15 @@ class PredictionStore:
         input_files = self._read_input_files(record.name, record.key)
         if not input_files:
             return self.publish(self.write_predictions(record, predictions))
-        keyed_record = replace(
-            record,
-            key=compute_digest(record.key, input_files),
-            input_files=input_files,
-        )
+        key = compute_digest(record.key, input_files)
+        keyed_record = replace(record, key=key, input_files=input_files)
         keyed_record = self.write_predictions(keyed_record, predictions)
-        artifact_directory = self._get_artifact_directory(record.name, record.key)
+        artifact_directory = self._get_path(record.name, record.key, ARTIFACTS_DIRECTORY)
         if artifact_directory.exists():
-            self.remove_artifacts(record.name, keyed_record.key)
-            artifact_directory.rename(self._get_artifact_directory(record.name, keyed_record.key))
+            self.remove_artifacts(record.name, key)
+            artifact_directory.rename(self._get_path(record.name, key, ARTIFACTS_DIRECTORY))
         self.publish(keyed_record)
-        self._remove_directory(self._get_directory(record.name, record.key))
+        self._remove_directory(self._get_path(record.name, record.key))
         return keyed_record
 
     def write_predictions(
@@ -328,25 +312,24 @@ class PredictionStore:
     ) -> PredictionRecord:
         """Write the arrays without publishing them, and return `record` with their checksum."""
         self.validate_name(record.name)
-        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        path = self._get_path(record.name, record.key, ARRAYS_FILENAME)
         with write_atomically(path) as temporary_path:
-            write_arrays(temporary_path, vars(predictions.to_storage_precision()))
+            predictions.to_storage_precision().write(temporary_path)
             return replace(record, checksum=digest_file(temporary_path))
 
     def write_manifest(self, record: PredictionRecord) -> None:
         """Write a version's manifest, without making it the latest."""
         # The checksum is that of the parsed JSON, in which tuples are lists and keys are strings.
         manifest = json.loads(json.dumps(record.to_json()))
-        directory = self._get_directory(record.name, record.key)
         manifest["manifest_checksum"] = compute_digest(manifest)
-        write_json(directory / MANIFEST_FILENAME, manifest)
+        write_json(self._get_path(record.name, record.key, MANIFEST_FILENAME), manifest)
         self._get_marker(record.name, record.key).unlink(missing_ok=True)
 
     def publish(self, record: PredictionRecord) -> PredictionRecord:
         """Write the manifest of stored arrays. Until then the version does not exist."""
         self.write_manifest(record)
         self.activate(record)
-        self._remove_checkpoints(record.name, record.key)
+        self._remove_directory(self._get_path(record.name, record.key, CHECKPOINTS_DIRECTORY))
         return record
 
     def activate(self, record: PredictionRecord) -> None:
@@ -354,14 +337,14 @@ class PredictionStore:
         if self._read_order(record.name)[:1] != [record.key]:
             with self.get_lock(record.name):
                 other_keys = [key for key in self._read_order(record.name) if key != record.key]
-                self._write_order(record.name, [record.key, *other_keys])
+                write_json(self._get_order_path(record.name), [record.key, *other_keys])
 
     def verify(self, record: PredictionRecord) -> bool:
         """Return whether the array file has its checksum. If not, quarantine the record."""
-        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        path = self._get_path(record.name, record.key, ARRAYS_FILENAME)
         if path.is_file() and digest_file(path) == record.checksum:
             return True
-        self._quarantine_record(record.name, record.key, path)
+        self._quarantine_record(record, path)
         return False
 
     def load(self, record: PredictionRecord, *, is_verified: bool = False) -> Predictions:
@@ -375,13 +358,12 @@ class PredictionStore:
             Whether `verify` has just passed. The arrays are then read-only memory maps, except
             on Windows, where a mapped file cannot be replaced. Otherwise they are copies.
         """
-        path = self._get_directory(record.name, record.key) / ARRAYS_FILENAME
+        path = self._get_path(record.name, record.key, ARRAYS_FILENAME)
         if is_verified or self.verify(record):
             try:
-                arrays = read_arrays(path, memory_map=is_verified and sys.platform != "win32")
-                return Predictions(**select_fields(Predictions, arrays))
-            except TypeError, ValueError:
-                self._quarantine_record(record.name, record.key, path)
+                return Predictions.read(path, memory_map=is_verified and sys.platform != "win32")
+            except ValueError:
+                self._quarantine_record(record, path)
         raise CorruptRecordError(f"The record {record.name} is corrupt. Train or add it again.")
 
     def remove_records(self, names: Collection[str]) -> None:
@@ -416,6 +398,24 @@ class PredictionStore:
             if directory.name.startswith(name_prefix) and directory.name not in published_names:
                 self._remove_directory(directory)
 
+    def _describe_cause(self, name: str) -> str:
+        """Return why `name` has no current version, and how to restore it."""
+        versions = list(self.iterate_versions(name))
+        if not versions:
+            return "a stored file is corrupt or needs a newer oofkit. Train or add again"
+        record = next((v for v in versions if v.context == self.context), versions[0])
+        remedy = "Undo the edit to restore, or train again"
+        for label, description in _CONTEXT_DESCRIPTIONS.items():
+            if record.context.get(label) != self.context.get(label):
+                return f"{description.format(metric=record.cv_score.metric)}. {remedy}"
+        if changed_files := self._list_changed_files(record):
+            return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
+        if record.recipe_key not in ("", self.recipe_key):
+            return f"the features in recipe.py changed. {remedy}"
+        if record.base_records:
+            return f"{format_list(record.base_records)} was retrained or has left. Train again"
+        return _MEMBER_CAUSE
+
     def _list_changed_files(self, record: PredictionRecord) -> list[str]:
         return list_changed_files(record.input_files, self.paths.root)
 
@@ -438,32 +438,23 @@ class PredictionStore:
             previous_order = self._read_order(name)
             order = [key for key in previous_order if key in keys]
             if order != previous_order:
-                self._write_order(name, order)
+                write_json(self._get_order_path(name), order)
             for key in set(previous_order) - set(order):
-                self._remove_directory(self._get_directory(name, key))
+                self._remove_directory(self._get_path(name, key))
             if not keys:
                 self._remove_directory(self.paths.predictions_directory / name)
 
-    def _get_directory(self, name: str, key: str) -> Path:
+    def _get_path(self, name: str, key: str, *parts: str) -> Path:
         """Names and keys also come from stored JSON, so they must not be able to form a path."""
         if not (NAME_PATTERN.fullmatch(name) and _KEY_PATTERN.fullmatch(key)):
             raise OofkitError(f"name={name!r} and key={key!r} do not identify a record.")
-        return self.paths.predictions_directory / name / key
+        return self.paths.predictions_directory.joinpath(name, key, *parts)
 
-    def _get_artifact_directory(self, name: str, key: str) -> Path:
-        return self._get_directory(name, key) / ARTIFACTS_DIRECTORY_NAME
-
-    def _get_artifact_path(self, name: str, key: str, label: str) -> Path:
-        return self._get_artifact_directory(name, key) / label
-
-    def _get_checkpoint_path(self, name: str, key: str, label: str) -> Path:
-        return self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME / label
+    def _get_order_path(self, name: str) -> Path:
+        return self.paths.predictions_directory / name / ORDER_FILENAME
 
     def _read_input_files(self, name: str, key: str) -> dict[str, str]:
-        return dict(read_json(self._get_checkpoint_path(name, key, INPUT_FILES_FILENAME), {}))
-
-    def _remove_checkpoints(self, name: str, key: str) -> None:
-        self._remove_directory(self._get_directory(name, key) / CHECKPOINTS_DIRECTORY_NAME)
+        return dict(read_json(self._get_path(name, key, INPUT_FILES_PATH), {}))
 
     def _remove_directory(self, directory: Path) -> None:
         """Delete `directory`, unless a symbolic link places it outside the store."""
@@ -471,15 +462,12 @@ class PredictionStore:
             shutil.rmtree(directory, ignore_errors=True)
 
     def _read_order(self, name: str) -> list[str]:
-        order = read_json(self.paths.predictions_directory / name / ORDER_FILENAME)
+        order = read_json(self._get_order_path(name))
         keys = order if isinstance(order, list) and NAME_PATTERN.fullmatch(name) else []
         return [key for key in keys if isinstance(key, str) and _KEY_PATTERN.fullmatch(key)]
 
-    def _write_order(self, name: str, keys: list[str]) -> None:
-        write_json(self.paths.predictions_directory / name / ORDER_FILENAME, keys)
-
     def _read_manifest(self, name: str, key: str) -> PredictionRecord | None:
-        path = self._get_directory(name, key) / MANIFEST_FILENAME
+        path = self._get_path(name, key, MANIFEST_FILENAME)
         manifest = read_json(path)
         problem = "is corrupt"
         with suppress(AttributeError, LookupError, TypeError, ValueError):
@@ -509,24 +497,20 @@ class PredictionStore:
         """Return the path that marks the present array file as corrupt. Restoring it ends that."""
         signature = None
         with suppress(FileNotFoundError):
-            signature = get_signature(self._get_directory(name, key) / ARRAYS_FILENAME)
+            signature = get_signature(self._get_path(name, key, ARRAYS_FILENAME))
         return self.paths.get_state_file("corrupt") / compute_digest(name, key, signature)
 
-    def _quarantine_record(self, name: str, key: str, corrupt_path: Path) -> None:
+    def _quarantine_record(self, record: PredictionRecord, corrupt_path: Path) -> None:
         """Hide a version without changing its files. The leaderboard reads no arrays itself."""
-        _report_unreadable(corrupt_path, "is corrupt", name)
+        _report_unreadable(corrupt_path, "is corrupt", record.name)
         with ignore_read_only():
-            write_bytes(self._get_marker(name, key), b"")
+            write_bytes(self._get_marker(record.name, record.key), b"")
 
 
 @cache  # One command lists the records many times.
 def _report_unreadable(path: Path, problem: str, name: str) -> None:
-    logger.warning(
-        "%s %s, so %s leaves the leaderboard until it is trained or added again.",
-        path,
-        problem,
-        name,
-    )
+    consequence = f"{name} leaves the leaderboard until it is trained or added again"
+    logger.warning("%s %s, so %s.", path, problem, consequence)
 
 
 def _write_with_checksum(path: Path, content: bytes) -> None:
@@ -544,36 +528,3 @@ def _read_with_checksum(path: Path) -> bytes | None:
         logger.warning("%s is corrupt, so it is computed again.", path)
         return None
     return content
-
-
-def _describe_cause(
-    record: PredictionRecord,
-    context: Mapping[str, str],
-    recipe_key: str,
-    changed_files: Collection[str],
-) -> str:
-    """Return why `record` is stale in the given state, and how to restore it."""
-    remedy = "Undo the edit to restore, or train again"
-    for label, description in _CONTEXT_DESCRIPTIONS.items():
-        if record.context.get(label) != context.get(label):
-            return f"{description.format(metric=record.cv_score.metric)}. {remedy}"
-    if changed_files:
-        return f"the input file {format_list(changed_files, 3)} changed. {remedy}"
-    if record.recipe_key not in ("", recipe_key):
-        return f"the features in recipe.py changed. {remedy}"
-    if record.base_records:
-        return f"{format_list(record.base_records)} was retrained or has left. Train again"
-    return _MEMBER_CAUSE
-
-
-def _format_causes(cause_by_name: Mapping[str, str]) -> list[str]:
-    """Return one line per cause, with the count and the names of its records."""
-    names_by_cause = defaultdict(list)
-    # An ensemble's departure follows from its members'.
-    for name, cause in sorted(cause_by_name.items(), key=lambda item: item[1] == _MEMBER_CAUSE):
-        names_by_cause[cause].append(name)
-    return [
-        f"{len(names)} record{'s' * (len(names) > 1)} ({format_list(names)}) left the leaderboard "
-        f"because {cause}."
-        for cause, names in names_by_cause.items()
-    ]
