@@ -10,7 +10,7 @@ from fake_kaggle import KEY, USER
 from helpers import make_tables
 
 from oofkit import Workspace
-from oofkit.kaggle import retry
+from oofkit.kaggle import session
 
 
 def make_archive(files):
@@ -36,7 +36,10 @@ def serve_competition(fake_kaggle, monkeypatch):
     fake_kaggle.reset()
     fake_kaggle.archives["demo"] = make_archive(make_competition_files())
     fake_kaggle.delays = []
-    monkeypatch.setattr(retry, "time", SimpleNamespace(sleep=fake_kaggle.delays.append))
+    clock = SimpleNamespace(
+        sleep=fake_kaggle.delays.append, monotonic=lambda: sum(fake_kaggle.delays)
+    )
+    monkeypatch.setattr(session, "time", clock)
     for name in ("HOME", "USERPROFILE"):
         monkeypatch.setenv(name, str(Path("home").resolve()))
     monkeypatch.setenv("KAGGLE_USERNAME", USER)

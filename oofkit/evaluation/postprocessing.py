@@ -8,7 +8,6 @@ import numpy as np
 from oofkit.arrays import Array
 from oofkit.evaluation.evaluator import Evaluator
 from oofkit.metrics import DecisionRule
-from oofkit.metrics.decision_rules import predict_labels
 from oofkit.tasks import LearningTask
 
 
@@ -54,7 +53,7 @@ class PostProcessor:
         """
         if self.is_joint:
             return self.transform_targets(predictions)[target_index]
-        outputs = self._select_outputs(predictions, target_index)
+        outputs = np.asarray(predictions[:, self.targets[target_index].output_columns], np.float64)
         return self.rules[target_index](outputs.clip(*self.bounds))
 
     def transform_targets(self, predictions: Array) -> list[Array]:
@@ -62,10 +61,3 @@ class PostProcessor:
         if self.is_joint:
             return list(self.rules[0](np.asarray(predictions, np.float64)).T)
         return [self.transform(predictions, index) for index in range(len(self.targets))]
-
-    def predict_labels(self, predictions: Array, target_index: int) -> Array:
-        """Return the `(rows,)` indices of one target's most probable classes."""
-        return predict_labels(self._select_outputs(predictions, target_index))
-
-    def _select_outputs(self, predictions: Array, target_index: int) -> Array:
-        return np.asarray(predictions[:, self.targets[target_index].output_columns], np.float64)

@@ -1,12 +1,5 @@
-from .authentication import KaggleSession as KaggleSession
 from .client import KaggleClient as KaggleClient
-from .client import KaggleDataset as KaggleDataset
-from .client import KaggleNotebook as KaggleNotebook
-from .client import NotebookRunError as NotebookRunError
-from .client import RemoteSubmission as RemoteSubmission
 from .download import download_competition as download_competition
 from .download import download_original as download_original
 from .download import fetch_metric_name as fetch_metric_name
 from .download import fetch_prediction_sources as fetch_prediction_sources
-from .retry import UnconfirmedRequestError as UnconfirmedRequestError
-from .retry import poll_until_ready as poll_until_ready

@@ -1,5 +1,6 @@
 """Fetch a competition's data and metric, an original dataset, or a notebook's predictions."""
 
+import filecmp
 import html
 import logging
 import re
@@ -16,12 +17,10 @@ from oofkit.competition.settings import Settings, read_settings, write_settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.formatting import sanitize_text
 from oofkit.hashing import digest_file
-from oofkit.kaggle.client import KaggleClient
 from oofkit.metrics import find_metric
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
 
 logger = logging.getLogger("oofkit")
-
 
 MAX_QUOTE_LENGTH = 240  # The sentence or two in which a page names its metric.
 
@@ -46,8 +45,6 @@ _AMBIGUOUS_NAMES = {
         (r"$", "f1"),
     ),
 }
-
-
 # Pickles are never downloaded.
 PREDICTION_SUFFIXES = {*TABLE_SUFFIXES, ".npy"} - {".txt"}
 _HOST = r"(?:https?://)?(?:www\.)?kaggle\.com"
@@ -64,42 +61,29 @@ def download_competition(slug: str, paths: WorkspacePaths) -> None:
 
     The archive is kept beside the workspace directory, which a failed command does not create.
     """
-    client = KaggleClient(slug)
+    client = kaggle.KaggleClient(slug)
     parent_directory = paths.root.parent
     parent_directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=parent_directory, prefix=".oofkit-") as directory:
-        archive_path = client.download_archive(Path(directory))
+        archive_path = client.download_competition(Path(directory))
         try:
             ingest_files(archive_path, paths)
         except (OofkitError, OSError) as error:
-            saved_path = _keep_archive(archive_path, parent_directory)
+            saved_path = parent_directory / archive_path.name
+            if saved_path.exists() and not filecmp.cmp(saved_path, archive_path, shallow=False):
+                saved_path = saved_path.with_stem(f"{slug}-{digest_file(archive_path)}")
+            archive_path.replace(saved_path)
             raise OofkitError(f"{error} The downloaded archive is kept as {saved_path}.") from None
     logger.info("Downloaded %s.", slug)
-    _log_restrictions(client)
-
-
-def _keep_archive(archive_path: Path, directory: Path) -> Path:
-    destination = directory / archive_path.name
-    if destination.exists() and not (
-        destination.is_file() and digest_file(destination) == digest_file(archive_path)
-    ):
-        destination = destination.with_stem(f"{destination.stem}-{digest_file(archive_path)}")
-    return archive_path.replace(destination)
-
-
-def _log_restrictions(client: KaggleClient) -> None:
     try:
-        status = client.fetch_status()
+        competition = client.fetch_competition()
     except OofkitError as error:
         logger.warning("%s", error)
         return
-    if status.are_submissions_disabled:
-        logger.warning("Kaggle has disabled submissions to %s.", client.slug)
-    if status.is_notebook_only:
-        logger.warning(
-            "%s accepts submissions from notebooks only: use `oofkit submit --notebook`.",
-            client.slug,
-        )
+    if competition.submissions_disabled:
+        logger.warning("Kaggle has disabled submissions to %s.", slug)
+    if competition.is_kernels_submissions_only:
+        logger.warning("%s accepts notebooks only: use `oofkit submit --notebook`.", slug)
 
 
 def fetch_metric_name(slug: str, paths: WorkspacePaths | None = None) -> str | None:
@@ -117,8 +101,8 @@ def fetch_metric_name(slug: str, paths: WorkspacePaths | None = None) -> str | N
     OofkitError
         If a request fails.
     """
-    client = KaggleClient(slug)
-    kaggle_name = client.fetch_status().metric_name
+    client = kaggle.KaggleClient(slug)
+    kaggle_name = client.fetch_competition().evaluation_metric or ""
     normalized_name = _normalize_text(kaggle_name)
     rules = next(
         (rules for name, rules in _AMBIGUOUS_NAMES.items() if re.fullmatch(name, normalized_name)),
@@ -160,7 +144,7 @@ def _find_metric_name(name: str) -> str | None:
         return None
 
 
-def _fetch_page_text(client: KaggleClient) -> str:
+def _fetch_page_text(client: kaggle.KaggleClient) -> str:
     try:
         markup = client.fetch_evaluation_page()
     except OofkitError as error:
@@ -194,28 +178,23 @@ def download_original(paths: WorkspacePaths) -> None:
     if match is None:
         return
     train_columns = find_competition_files(paths, settings).train.columns
-    dataset = kaggle.KaggleDataset(kaggle.KaggleSession(), match["owner"], match["slug"])
+    owner, slug = match.group("owner", "slug")
+    reference = f"{owner}/{slug}"
     with tempfile.TemporaryDirectory(dir=paths.root, prefix=".oofkit-") as directory:
         dataset_paths = WorkspacePaths(Path(directory))
-        ingest_files(dataset.download_archive(Path(directory)), dataset_paths)
+        archive_path = kaggle.KaggleClient().download_dataset(owner, slug, Path(directory))
+        ingest_files(archive_path, dataset_paths)
         tables = {path.name: path for path in sorted(dataset_paths.data_directory.iterdir())}
-        filename = match["file"] or _choose_table(
-            tables.values(), train_columns, dataset.reference, settings
-        )
+        filename = match["file"] or _choose_table(tables, train_columns, reference, settings)
         if filename not in tables:
-            raise make_unknown_name_error(f"file in {dataset.reference}", filename, tables)
+            raise make_unknown_name_error(f"file in {reference}", filename, tables)
         # The dataset's own name could be mistaken for the competition's train or test file.
         destination = paths.data_directory / f"original{tables[filename].suffix}"
         if destination.exists():
             destination = destination.with_stem(f"original-{digest_file(tables[filename])}")
         tables[filename].replace(destination)
     write_settings(paths, {"original": destination.name})
-    logger.info(
-        'Downloaded %s from %s, and set original = "%s".',
-        filename,
-        dataset.reference,
-        destination.name,
-    )
+    logger.info('Downloaded %s/%s, and set original = "%s".', reference, filename, destination.name)
 
 
 @contextmanager
@@ -233,9 +212,11 @@ def fetch_prediction_sources(sources: Iterable[str | Path]) -> Iterator[list[Pat
             if match is None:
                 local_paths.append(Path(source))
                 continue
-            notebook = kaggle.KaggleNotebook(kaggle.KaggleSession(), match["owner"], match["slug"])
-            local_paths.append(Path(directory, notebook.owner, notebook.slug))
-            notebook.download_outputs(local_paths[-1], PREDICTION_SUFFIXES)
+            owner, slug = match.group("owner", "slug")
+            local_paths.append(Path(directory, owner, slug))
+            kaggle.KaggleClient().download_outputs(
+                owner, slug, local_paths[-1], PREDICTION_SUFFIXES
+            )
         yield local_paths
 
 
@@ -246,14 +227,17 @@ def _match_reference(text: str, patterns: Iterable[str], directory: Path) -> re.
 
 
 def _choose_table(
-    paths: Iterable[Path], train_columns: list[str], reference: str, settings: Settings
+    tables: dict[str, Path], train_columns: list[str], reference: str, settings: Settings
 ) -> str:
     """Return the name of the table that has the most columns of train."""
-    shared_counts = {
-        path.name: _count_shared_columns(path, train_columns, settings)
-        for path in paths
-        if path.suffix.lower() != ".txt"
-    }
+    shared_counts = {}
+    for name in (name for name in tables if not name.lower().endswith(".txt")):
+        try:
+            columns = open_table(tables[name], settings).columns
+        except OofkitError as error:
+            logger.info("Skipped %s: %s", name, error)
+            continue
+        shared_counts[name] = sum(bool(resolve_column_name(c, columns)) for c in train_columns)
     max_count = max(shared_counts.values(), default=0)
     if max_count == 0:
         raise OofkitError(
@@ -267,12 +251,3 @@ def _choose_table(
             f'original = "{reference}/{names[0]}" in {SETTINGS_FILENAME}.'
         )
     return names[0]
-
-
-def _count_shared_columns(path: Path, train_columns: list[str], settings: Settings) -> int:
-    try:
-        columns = open_table(path, settings).columns
-    except OofkitError as error:
-        logger.info("Skipped %s: %s", path.name, error)
-        return 0
-    return sum(resolve_column_name(name, columns) is not None for name in train_columns)

@@ -200,10 +200,9 @@ def _select_scored_rows(
     indices = np.flatnonzero(evaluator.get_scored_mask(target_index))
     y_true = evaluator.y[indices, target_index]
     predictions = np.asarray(oof[indices][:, target.output_columns], np.float64)
-    if metric.prediction_type in ("probability", "ranking"):
-        decisions = post_processor.predict_labels(oof[indices], target_index)
-    else:
-        decisions = post_processor.transform(oof[indices], target_index)
+    decisions = post_processor.transform(oof[indices], target_index)
+    decisions = target.select_submitted("label", metric.prediction_type, predictions, decisions)
+    decisions = decisions.reshape(len(indices), -1)[:, 0]  # The first of a ranking.
 
     def compute_value_errors() -> tuple[Array, str]:
         errors = np.abs(metric.to_training_scale(y_true) - metric.to_training_scale(predictions))

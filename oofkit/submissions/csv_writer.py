@@ -14,6 +14,7 @@ from oofkit.competition import Competition, SubmissionSchema
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import PostProcessor
 from oofkit.metrics import Metric
+from oofkit.store import Predictions
 from oofkit.tasks import LearningTask
 from oofkit.tasks.label_lists import ListStyle
 
@@ -21,12 +22,23 @@ from oofkit.tasks.label_lists import ListStyle
 _LOSSLESS_PATTERNS = {pa.int64(): r"^(0|-?[1-9]\d{0,17})$", pa.bool_(): r"^(True|False)$"}
 
 
+def render_submission(competition: Competition, predictions: Predictions) -> bytes:
+    """Return the CSV bytes of one record's test predictions."""
+    if len(predictions.test) != len(competition.test_ids):
+        raise OofkitError(
+            f"The test file has {len(competition.test_ids):,} rows; got predictions for "
+            f"{len(predictions.test):,}. Retrain the record."
+        )
+    evaluator = competition.evaluator
+    post_processor = PostProcessor.fit(evaluator, predictions.oof)
+    schema = competition.submission_schema
+    return serialize_submission(
+        build_submission_table(schema, evaluator.metric, post_processor, predictions.test)
+    )
+
+
 def build_submission_table(
-    schema: SubmissionSchema,
-    targets: Sequence[LearningTask],
-    metric: Metric,
-    post_processor: PostProcessor,
-    predictions: Array,
+    schema: SubmissionSchema, metric: Metric, post_processor: PostProcessor, predictions: Array
 ) -> pa.Table:
     """Return the submission's columns, with one row per id of `schema`.
 
@@ -34,8 +46,6 @@ def build_submission_table(
     ----------
     schema : SubmissionSchema
         The columns, ids and row order.
-    targets : sequence of LearningTask
-        The competition's targets.
     metric : Metric
         The competition's metric.
     post_processor : PostProcessor
@@ -48,27 +58,28 @@ def build_submission_table(
     columns = dict(schema.copied_columns)
     if schema.id_column is not None:
         columns[schema.id_column] = schema.ids
-    if schema.format == "classes":
-        probabilities = _to_class_probabilities(
-            _predict_probabilities(targets[0], 0, metric, post_processor, predictions)
-        )
+    targets = post_processor.targets
     decisions = post_processor.transform_targets(predictions)
+
+    def get_target_values(index: int) -> Array:
+        outputs = predictions[:, targets[index].output_columns]
+        return targets[index].select_submitted(
+            schema.format, metric.prediction_type, outputs, decisions[index]
+        )
+
+    if schema.format == "classes":
+        probabilities = to_class_columns(get_target_values(0))
+        probabilities = probabilities / probabilities.sum(axis=1, keepdims=True)
     for name, index in schema.output_indices.items():
         if schema.format == "classes":
             # A class that is in the sample and absent from train has index -1.
             values = probabilities[:, index] if index >= 0 else np.zeros(len(predictions))
-        elif schema.format == "value":
-            values = decisions[index]
         elif schema.format == "list":
             values = _to_label_lists(targets, decisions)
-        elif schema.format == "probability":
-            values = _predict_probabilities(
-                targets[index], index, metric, post_processor, predictions
-            )
-        elif metric.prediction_type == "probability":
-            values = _to_labels(targets[index], post_processor.predict_labels(predictions, index))
+        elif schema.format in ("label", "ranking"):
+            values = _to_labels(targets[index], get_target_values(index))
         else:
-            values = _to_labels(targets[index], decisions[index])
+            values = get_target_values(index)
         if schema.label_prefix:
             values = pc.binary_join_element_wise(schema.label_prefix, values, "")
         columns[name] = values
@@ -104,23 +115,6 @@ def _check_row_indices(schema: SubmissionSchema, test_row_count: int) -> None:
             f"predictions for {predicted_count:,}. Check the test file and the sample for "
             "missing or duplicate ids."
         )
-
-
-def _predict_probabilities(
-    target: LearningTask,
-    target_index: int,
-    metric: Metric,
-    post_processor: PostProcessor,
-    predictions: Array,
-) -> Array:
-    if metric.prediction_type == "probability":
-        return post_processor.transform(predictions, target_index)
-    return np.clip(predictions[:, target.output_columns], 0, 1)
-
-
-def _to_class_probabilities(probabilities: Array) -> Array:
-    probabilities = to_class_columns(probabilities)
-    return probabilities / probabilities.sum(axis=1, keepdims=True)
 
 
 def _to_labels(target: LearningTask, class_indices: Array) -> pa.Array:
@@ -183,18 +177,8 @@ def _find_problem(competition: Competition, content: bytes) -> str | None:
         return "does not have the sample's ids in the sample's order"
     evaluator = competition.evaluator
     for name, index in schema.output_indices.items():
-        if schema.format in ("label", "ranking"):
-            classes = tuple(schema.label_prefix + c for c in evaluator.targets[index].classes)
-            problem = _find_label_problem(
-                table[name], classes, is_ranking=schema.format == "ranking"
-            )
-        elif schema.format == "list":
-            lists = map(
-                _get_list_style(evaluator.targets).split_cell, table[name].unique().tolist()
-            )
-            labels = pa.array(chain.from_iterable(lists), pa.string())
-            names = tuple(target.name for target in evaluator.targets)
-            problem = _find_label_problem(labels, names, is_ranking=False)
+        if schema.format in ("label", "ranking", "list"):
+            problem = _find_label_problem(table[name], schema, evaluator.targets, index)
         else:
             is_probability = schema.format != "value" and not evaluator.metric.is_rank_based
             problem = _find_number_problem(table[name], is_probability=is_probability)
@@ -204,12 +188,16 @@ def _find_problem(competition: Competition, content: bytes) -> str | None:
 
 
 def _find_label_problem(
-    column: pa.ChunkedArray, classes: tuple[str, ...], *, is_ranking: bool
+    column: pa.ChunkedArray, schema: SubmissionSchema, targets: Sequence[LearningTask], index: int
 ) -> str | None:
-    labels = pc.unique(column).to_pylist()
-    if is_ranking:
+    labels = column.unique().to_pylist()
+    classes = [schema.label_prefix + label for label in targets[index].classes]
+    if schema.format == "ranking":
         labels = " ".join(labels).split(" ")
-        classes = tuple(" ".join(classes).split(" "))
+        classes = " ".join(classes).split(" ")
+    elif schema.format == "list":
+        labels = chain.from_iterable(map(_get_list_style(targets).split_cell, labels))
+        classes = [target.name for target in targets]
     unknown_labels = set(labels) - set(classes)
     return f"{min(unknown_labels)!r}, which is not a label of train," if unknown_labels else None
 

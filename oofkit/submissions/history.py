@@ -1,18 +1,18 @@
-"""Stored submission records, and the choice of two final submissions."""
+"""The stored records of written and of submitted files, and the choice of two finals."""
 
 import logging
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from functools import cache
 from pathlib import Path
 from typing import Any, Self, override
 
+from oofkit.errors import format_list
 from oofkit.file_io import read_json, write_json
 from oofkit.formatting import Table, format_number
+from oofkit.hashing import digest_bytes
 from oofkit.paths import WorkspacePaths
 from oofkit.store import PredictionRecord
 
@@ -70,6 +70,41 @@ def compute_overlap(first: Mapping[str, float], second: Mapping[str, float]) -> 
     )
 
 
+@dataclass(frozen=True)
+class Provenance:
+    """The record that a submission file was written from.
+
+    A blend with a test-only file has no `cv_score`.
+    """
+
+    name: str
+    key: str
+    cv_score: float | None
+    greater_is_better: bool
+    weights: dict[str, float]
+
+    @classmethod
+    def from_record(cls, record: PredictionRecord) -> Self:
+        """Return the provenance of a submission of `record`."""
+        cv_score = record.score if record.is_scored else None
+        greater_is_better = record.cv_score.greater_is_better
+        return cls(record.name, record.key, cv_score, greater_is_better, get_member_weights(record))
+
+    @classmethod
+    def find(cls, paths: WorkspacePaths, content: bytes | None = None) -> Self | None:
+        """Return the provenance of `content` or submission.csv, or None unless oofkit wrote it."""
+        with suppress(OSError, TypeError, KeyError):
+            content = paths.submission_file.read_bytes() if content is None else content
+            stored = read_json(paths.provenance_directory / f"{digest_bytes(content)}.json")
+            return cls(*(stored[item.name] for item in fields(cls)))
+        return None
+
+    def save(self, paths: WorkspacePaths, content: bytes) -> None:
+        """Store this as the provenance of `content`, unless it is already."""
+        if self.find(paths, content) != self:
+            write_json(paths.provenance_directory / f"{digest_bytes(content)}.json", vars(self))
+
+
 class SubmissionStatus(StrEnum):
     """The state of a submission on Kaggle."""
 
@@ -77,26 +112,6 @@ class SubmissionStatus(StrEnum):
     PENDING = "pending"
     COMPLETE = "complete"
     ERROR = "error"
-
-
-@dataclass(frozen=True)
-class Standing:
-    """The team's position on Kaggle's leaderboard. `rank` is None before its first score."""
-
-    rank: int | None
-    team_count: int
-    deadline: datetime | None
-
-    def __str__(self) -> str:
-        sentences = []
-        if self.team_count:
-            rank = f"Rank {self.rank:,} of" if self.rank else "Not ranked yet among"
-            sentences.append(f"{rank} {self.team_count:,} teams.")
-        if self.deadline:
-            day_count = (self.deadline - datetime.now(UTC)).days
-            remainder = "passed" if day_count < 0 else f"days left: {day_count:,}"
-            sentences.append(f"Deadline {self.deadline:%Y-%m-%d %H:%M} UTC ({remainder}).")
-        return " ".join(sentences)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +136,7 @@ class Submission:
         Kaggle's id of the submission, or 0 until it is confirmed.
     public, private : float or None
         The leaderboard scores. Kaggle reveals the private score after the deadline.
-    standing : Standing or None
+    standing : str or None
         The team's position just after submitting. It is not stored.
     """
 
@@ -138,7 +153,7 @@ class Submission:
     public: float | None = None
     private: float | None = None
     error: str = ""
-    standing: Standing | None = field(default=None, compare=False)
+    standing: str | None = field(default=None, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         """Return the form that `history --json` prints, whose names are fixed."""
@@ -170,26 +185,32 @@ class SubmissionHistory(list[Submission], Table):
 
     Attributes
     ----------
-    standing : Standing or None
+    standing : str or None
         The team's rank, the team count and the deadline, if Kaggle was contacted.
     suggested_records : sequence of PredictionRecord
         Two records of the leaderboard to submit as finals, whether or not they were submitted.
     """
 
-    standing: Standing | None = None
+    standing: str | None = None
     suggested_records: Sequence[PredictionRecord] = ()
 
     @classmethod
     def read(cls, paths: WorkspacePaths) -> Self:
         """Return the stored submissions, without contacting Kaggle."""
-        submissions = (
-            _read_submission(path)
-            for path in paths.submissions_directory.glob("*.json")
-            if _TOKEN_PATTERN.fullmatch(path.stem)
-        )
-        return cls(
-            sorted(filter(None, submissions), key=lambda item: (item.date, item.ref), reverse=True)
-        )
+        import pydantic  # Deferred, since `board` imports this module and must start quickly.
+
+        validator = pydantic.TypeAdapter(Submission)
+        history = cls()
+        for path in paths.submissions_directory.glob("*.json"):
+            if _TOKEN_PATTERN.fullmatch(path.stem):
+                with suppress(ValueError):
+                    item = validator.validate_python(read_json(path))
+                    if item.idempotency_token == path.stem:
+                        history.append(item)
+                        continue
+                logger.warning("Skipped %s, which is not a valid submission record.", path)
+        history.sort(key=lambda item: (item.date, item.ref), reverse=True)
+        return history
 
     @property
     def finals(self) -> list[Submission]:
@@ -213,20 +234,25 @@ class SubmissionHistory(list[Submission], Table):
             item.idempotency_token: f"final: {reason}"
             for item, reason in zip(self.finals, FINAL_REASONS, strict=False)
         }
-        columns = {
-            "date": [item.date[:MINUTE_PRECISION_LENGTH] for item in self],
-            "record": [item.name or item.description for item in self],
-            "CV score": [_format_cv_score(item) for item in self],
-            "public": [format_number(item.public) for item in self],
-            "private": [format_number(item.private) for item in self],
-            "members": [_format_members(item.weights) for item in self],
-            "note": [
-                final_notes.get(item.idempotency_token) or _format_status(item) for item in self
-            ],
-        }
-        if not any(columns["private"]):
-            del columns["private"]
-        return [list(columns), *map(list, zip(*columns.values(), strict=True))]
+        rows = [["date", "record", "CV score", "public", "private", "members", "note"]]
+        for item in self:
+            names = sorted(item.weights, key=lambda name: -item.weights[name])
+            status = "" if item.status == SubmissionStatus.COMPLETE else item.error or item.status
+            rows.append(
+                [
+                    item.date[:MINUTE_PRECISION_LENGTH],
+                    item.name or item.description,
+                    format_number(item.cv_score) or ("unscored" if item.name else ""),
+                    format_number(item.public),
+                    format_number(item.private),
+                    format_list(names, MAX_LISTED_MEMBERS),
+                    final_notes.get(item.idempotency_token, str(status)),
+                ]
+            )
+        if all(item.private is None for item in self):
+            index = rows[0].index("private")
+            return [row[:index] + row[index + 1 :] for row in rows]
+        return rows
 
     @override
     def __repr__(self) -> str:
@@ -237,36 +263,4 @@ class SubmissionHistory(list[Submission], Table):
                 for item in self.suggested_records
             )
             lines.append(f"Suggested finals to submit: {' and '.join(labels)}.")
-        return "\n".join(filter(None, [*lines, str(self.standing or "")]))
-
-
-@cache
-def _get_validator() -> Any:
-    # Deferred, since `board` imports this package and must start quickly.
-    import pydantic
-
-    return pydantic.TypeAdapter(Submission)
-
-
-def _read_submission(path: Path) -> Submission | None:
-    stored = read_json(path)
-    if isinstance(stored, dict) and stored.get("idempotency_token") == path.stem:
-        with suppress(ValueError):
-            return _get_validator().validate_python(stored)
-    logger.warning("Skipped %s, which is not a valid submission record.", path)
-    return None
-
-
-def _format_cv_score(submission: Submission) -> str:
-    return format_number(submission.cv_score) or ("unscored" if submission.name else "")
-
-
-def _format_members(weights: Mapping[str, float]) -> str:
-    names = sorted(weights, key=lambda name: -weights[name])
-    return ", ".join(names[:MAX_LISTED_MEMBERS]) + (" …" if names[MAX_LISTED_MEMBERS:] else "")
-
-
-def _format_status(submission: Submission) -> str:
-    if submission.status == SubmissionStatus.COMPLETE:
-        return ""
-    return submission.error or submission.status.name.lower()
+        return "\n".join(filter(None, [*lines, self.standing]))

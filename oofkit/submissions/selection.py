@@ -1,22 +1,24 @@
 """Which record submission.csv holds."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from statistics import NormalDist
-from typing import TYPE_CHECKING
 
 from oofkit import ensembles
+from oofkit.competition import Competition
 from oofkit.errors import OofkitError
 from oofkit.evaluation.evaluator import SUBSAMPLE_COUNT
-from oofkit.file_io import read_json, write_json
-from oofkit.hashing import compute_digest
+from oofkit.file_io import read_json, write_bytes, write_json
+from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.store import CorruptRecordError, PredictionRecord, PredictionStore, RecordKind
-from oofkit.submissions.submission_file import SubmissionFile
+from oofkit.submissions.csv_writer import render_submission, validate_submission
+from oofkit.submissions.history import Provenance
 
-if TYPE_CHECKING:
-    from oofkit.competition import Competition
+logger = logging.getLogger("oofkit")
 
+BACKUP_DIGEST_LENGTH = 8  # Enough to tell the edits of one workspace apart.
 NO_RECORD_MESSAGE = "The leaderboard has no record. Train a model with `oofkit run`."
 LOCKED_FILE_MESSAGE = "submission.csv is open in another program. Close it, and run `oofkit pick`."
 # With one record to compare, this is a margin of two standard errors.
@@ -91,7 +93,10 @@ def compute_margin(paired_error: float, score_error: float, record_count: int) -
 
 
 class SelectionState:
-    """Keeps submission.csv at the user's choice while it lasts, or else at the rule's."""
+    """Keeps submission.csv at the user's choice while it lasts, or else at the rule's.
+
+    A version of the file that oofkit did not write is never lost.
+    """
 
     def __init__(
         self, competition: Competition, store: PredictionStore, *, has_postprocessing: bool
@@ -100,7 +105,7 @@ class SelectionState:
         self._store = store
         self._has_postprocessing = has_postprocessing
         self._paths = store.paths
-        self._submission_file = SubmissionFile(self._paths)
+        self._is_locked = False
 
     def set_default_name(self, name: str | None) -> None:
         """Make a plan's ensemble the default selection, or with None the default ensemble."""
@@ -122,17 +127,16 @@ class SelectionState:
             while selection := self.select_record():
                 # A corrupt record leaves the leaderboard, so the next selection differs.
                 with suppress(CorruptRecordError):
-                    self._submission_file.write(self._competition, self._store, selection.record)
+                    self._replace_file(selection.record)
                     return selection
-            self._submission_file.withdraw()
+            self._replace_file(None)
         return None
 
     def require_submission(self) -> Selection:
         """Update submission.csv, and raise an error unless it then holds the selection."""
         if (selection := self.update_submission()) is None:
             raise OofkitError(NO_RECORD_MESSAGE)
-        provenance = self._submission_file.get_provenance()
-        if provenance is None or provenance.key != selection.record.key:
+        if self._is_locked:
             raise OofkitError(LOCKED_FILE_MESSAGE)
         return selection
 
@@ -146,11 +150,12 @@ class SelectionState:
 
     def prepare_upload(self, name: str | None) -> None:
         """Write the record `name`, or without one refuse a stale or constant submission.csv."""
-        provenance = self._submission_file.get_provenance()
+        provenance = Provenance.find(self._paths)
         records = self._store.get_current_records()
         if name and (name in records or not provenance or provenance.name != name):
             self.set_manual_name(name)
-            if not self._submission_file.write(self._competition, self._store, records[name]):
+            self._replace_file(records[name])
+            if self._is_locked:
                 raise OofkitError(LOCKED_FILE_MESSAGE)
         if name or provenance is None:
             return
@@ -178,6 +183,36 @@ class SelectionState:
         plan_name = str(read_json(self._paths.default_selection_file) or "")
         default_names = [ensembles.PostProcessing.name, plan_name, ensembles.DEFAULT_ENSEMBLER.name]
         return select_record(records, default_names)
+
+    def _replace_file(self, record: PredictionRecord | None) -> None:
+        """Write `record`, or delete oofkit's file so that a removed record cannot be submitted."""
+        path = self._paths.submission_file
+        try:
+            if record:
+                content = render_submission(self._competition, self._store.load(record))
+                Provenance.from_record(record).save(self._paths, content)
+                if content != (previous_content := path.read_bytes() if path.exists() else None):
+                    validate_submission(self._competition, content)
+                    self._back_up_foreign_content(previous_content)
+                    write_bytes(path, content)
+            elif Provenance.find(self._paths):
+                path.unlink()
+            self._is_locked = False
+        except PermissionError:
+            if not self._is_locked:
+                logger.warning(
+                    "Could not update %s: permission denied. If it is open in another program, "
+                    "such as Excel, close it and run `oofkit pick`.",
+                    path,
+                )
+            self._is_locked = True
+
+    def _back_up_foreign_content(self, content: bytes | None) -> None:
+        if content is not None and not Provenance.find(self._paths, content):
+            filename = f"edited-{digest_bytes(content)[:BACKUP_DIGEST_LENGTH]}.csv"
+            backup_path = self._paths.submissions_directory / filename
+            write_bytes(backup_path, content)
+            logger.warning("oofkit did not write submission.csv, so it is kept as %s.", backup_path)
 
     def _get_manual_name(self, records: Mapping[str, PredictionRecord]) -> str | None:
         """Return the record that the user selected, unless the leaderboard has changed since."""

@@ -57,14 +57,14 @@ class CompetitionSnapshot:
     @classmethod
     def load(cls, store: PredictionStore) -> Self | None:
         """Return the stored snapshot, unless the files, the context or a version have changed."""
-        with suppress(Exception), _get_snapshot_path(store).open("rb") as file:
+        with suppress(Exception), store.paths.get_state_file(SNAPSHOT_FILENAME).open("rb") as file:
             if file.readline() == _compute_snapshot_header(store):
                 return load_pipeline(file.read(), store.paths.root)
         return None
 
     def save(self, store: PredictionStore) -> None:
         """Store the snapshot, unless it is stored already or a custom metric cannot be pickled."""
-        path = _get_snapshot_path(store)
+        path = store.paths.get_state_file(SNAPSHOT_FILENAME)
         header = _compute_snapshot_header(store)
         with suppress(FileNotFoundError), path.open("rb") as file:
             if file.readline() == header:
@@ -72,10 +72,6 @@ class CompetitionSnapshot:
         if content := try_serialize_pipeline(self, store.paths.root):
             with ignore_read_only(), write_atomically(path) as temporary_path:
                 temporary_path.write_bytes(header + content)
-
-
-def _get_snapshot_path(store: PredictionStore) -> Path:
-    return store.paths.get_state_file(SNAPSHOT_FILENAME)
 
 
 def _compute_snapshot_header(store: PredictionStore) -> bytes:
@@ -162,12 +158,10 @@ class FittedSolution:
 
     def predict_rows(self, rows: NewRows) -> pa.Table:
         """Return the submission that the schema of `rows` describes."""
+        predictions = self.predictor.predict(rows.table)
+        metric = self.predictor.metric
         return build_submission_table(
-            rows.submission_schema,
-            self.post_processor.targets,
-            self.predictor.metric,
-            self.post_processor,
-            self.predictor.predict(rows.table),
+            rows.submission_schema, metric, self.post_processor, predictions
         )
 
 

@@ -315,6 +315,12 @@ class LearningTask:
         """Return what one submission column can hold under such a metric, the default first."""
         return ["ranking" if prediction_type == "ranking" else "label"]
 
+    def select_submitted(
+        self, cells: SubmissionFormat, scored: PredictionType, outputs: Array, decisions: Array
+    ) -> Array:
+        """Return what `cells` hold: the `decisions` for a metric of type `scored`, if they fit."""
+        return decisions
+
     def format_label(self, label: float) -> str:
         """Return one stored label as it was spelled."""
         return self.classes[int(label)] if self.classes else f"{label:.7g}"
@@ -502,6 +508,14 @@ class _ClassTask(LearningTask):
         # Normalizing each row would change the order of the rows within a class.
         prior = y.mean() if scores.ndim == 1 else 1 / self.output_count
         return from_logits(scores.ravel() + np.log(prior / (1 - prior))).reshape(scores.shape)
+
+    @override
+    def select_submitted(
+        self, cells: SubmissionFormat, scored: PredictionType, outputs: Array, decisions: Array
+    ) -> Array:
+        if cells in ("probability", "classes"):
+            return decisions if scored == "probability" else outputs.clip(0, 1)
+        return to_class_columns(outputs).argmax(axis=1) if scored == "probability" else decisions
 
     @override
     def compute_errors(

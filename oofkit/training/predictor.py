@@ -117,6 +117,11 @@ class Predictor:
         """The distinct level-1 models that `predict` runs."""
         return list(dict.fromkeys(_iterate_models(self.saved_record)))
 
+    @property
+    def records(self) -> list[PredictionRecord]:
+        """The records of `models`."""
+        return [model.record for model in self.models]
+
     def load_object(self, content: bytes) -> Any:
         """Unpickle a part of a model, once."""
         if content not in self._loaded_objects:

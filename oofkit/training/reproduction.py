@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Self
 
 from oofkit.errors import OofkitError, wrap_user_errors
@@ -66,10 +67,11 @@ class ModelMetadata:
         store.save_artifact(name, key, METADATA_LABEL, json.dumps(vars(self)).encode())
 
 
-def list_libraries(key_components: Iterable[str]) -> set[str]:
-    """Return the modules and distributions whose versions are among a cache key's labels."""
+def list_libraries(*key_components: Iterable[str]) -> set[str]:
+    """Return the modules and distributions whose versions are among the labels of cache keys."""
     prefix = "version of "
-    return {label.removeprefix(prefix) for label in key_components if label.startswith(prefix)}
+    labels = chain(*key_components)
+    return {label.removeprefix(prefix) for label in labels if label.startswith(prefix)}
 
 
 def get_versions(libraries: Iterable[str] = ()) -> dict[str, str]:

@@ -22,7 +22,6 @@ from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.metrics import Metric
 from oofkit.workspace.context import ContextCache, WorkspaceContext, upgrade_workspace
 from oofkit.workspace.creation import create_workspace, locate_workspace
-from oofkit.workspace.reproduction import export_reproduction
 from oofkit.workspace.results import Comparison, Leaderboard, RecordDetails, Result, compare_records
 
 if TYPE_CHECKING:
@@ -563,23 +562,13 @@ class Workspace:
             Its status and its `public` score.
         """
         self._selection.prepare_upload(name)
-        if notebook:
-            record = self._selection.resolve_record(name)
-            return submissions.submit_notebook(
-                self.competition,
-                self._context.store,
-                record,
-                partial(self._load_solution, record.name),
-                message,
-                allow_duplicate=again,
-                timeout_seconds=wait,
-            )
-        return submissions.upload_submission(
-            self.competition,
-            submissions.SubmissionFile(self._paths),
-            message,
-            allow_duplicate=again,
-            timeout_seconds=wait,
+        submitter = submissions.Submitter(self._paths, message, again, wait)
+        if not notebook:
+            return submitter.submit_file(self.competition)
+        record = self._selection.resolve_record(name)
+        load_solution = partial(self._load_solution, record.name)
+        return submissions.submit_notebook(
+            submitter, self.competition, self._context.store, record, load_solution
         )
 
     def history(self, *, offline: bool = False) -> submissions.SubmissionHistory:
@@ -598,8 +587,7 @@ class Workspace:
         if offline:
             history = submissions.SubmissionHistory.read(self._paths)
         else:
-            slug = oofkit.competition.read_settings(self._paths).slug
-            history = submissions.fetch_history(slug, self._paths)
+            history = submissions.Submitter(self._paths).fetch_history()
         with suppress(OofkitError):  # The history does not depend on the data being readable.
             leaderboard = self.board()
             records = {record.name: record for record in leaderboard}
@@ -612,7 +600,7 @@ class Workspace:
 
     def board(self) -> Leaderboard:
         """Return the leaderboard: a list of records with `name` and `score`, best first."""
-        provenance = submissions.SubmissionFile(self._paths).get_provenance()
+        provenance = submissions.Provenance.find(self._paths)
         return Leaderboard(self._cache.open_store(), provenance.name if provenance else "")
 
     def show(self, name: str) -> RecordDetails:
@@ -740,10 +728,10 @@ class Workspace:
             The files written.
         """
         record = self._selection.resolve_record(name)
+        candidates = self._context.recipe.make_candidates()
         with self._create_trainer() as trainer:
-            return export_reproduction(
-                self._context, trainer, record, Path(output_directory), self._metric
-            )
+            files = submissions.list_reproduction_files(trainer, record, candidates, self._metric)
+        return submissions.write_files(self._paths, Path(output_directory), files)
 
     def remove(self, *names: str, superseded: bool = False, models: bool = False) -> list[str]:
         """Delete records, and the ensembles that contain them.
@@ -898,7 +886,7 @@ def _find_current_record(
     records = store.get_current_records()
     if name:
         return records.get(name)
-    provenance = submissions.SubmissionFile(store.paths).get_provenance()
+    provenance = submissions.Provenance.find(store.paths)
     record = records.get(provenance.name) if provenance else None
     return record if record and provenance and record.key == provenance.key else None
 
@@ -909,7 +897,7 @@ def _find_edited_record(
     """Return the record that has left the leaderboard only because recipe.py was edited."""
     records = store.get_current_records()
     if not (name or records):
-        provenance = submissions.SubmissionFile(store.paths).get_provenance()
+        provenance = submissions.Provenance.find(store.paths)
         name = provenance.name if provenance else None
     if not name or name in records:
         return None

@@ -19,7 +19,6 @@ def test_post_processor_custom_metric_pickles_its_threshold():
     post_processor = PostProcessor.fit(make_evaluator(metric, y), probabilities[:, None])
     restored = pickle.loads(pickle.dumps(post_processor))
     assert restored.transform(np.array([[0.02], [0.3]]), 0).tolist() == [0, 1]
-    assert restored.predict_labels(np.array([[0.3], [0.6]]), 0).tolist() == [0, 1]
 
 
 def test_post_processor_logarithmic_metric_clips_at_zero():

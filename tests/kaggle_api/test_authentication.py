@@ -76,7 +76,7 @@ def test_client_with_credential_file_authenticates(no_key, monkeypatch, name, co
     path = write_home_file(name, content)
     if name.startswith("custom"):
         monkeypatch.setenv("KAGGLE_CONFIG_DIR", str(path.parent))
-    assert KaggleClient("demo").fetch_status().metric_name == "Roc Auc Score"
+    assert KaggleClient("demo").fetch_competition().evaluation_metric == "Roc Auc Score"
 
 
 def test_download_with_expired_token_falls_back_to_key(kaggle, cli, monkeypatch):
@@ -101,7 +101,7 @@ def test_download_with_wrong_key_names_its_source(kaggle, cli, monkeypatch):
 def test_client_with_expired_login_refreshes_once(kaggle, no_key, expired_minutes):
     write_login(expired_minutes)
     for _ in range(2):
-        KaggleClient("demo").fetch_status()
+        KaggleClient("demo").fetch_competition()
     assert kaggle.calls.count("GenerateAccessToken") == 1
 
 

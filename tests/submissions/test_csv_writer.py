@@ -8,7 +8,11 @@ import pytest
 
 from oofkit import OofkitError
 from oofkit.evaluation import PostProcessor
-from oofkit.submissions import build_submission_table, serialize_submission, to_submission_frame
+from oofkit.submissions.csv_writer import (
+    build_submission_table,
+    serialize_submission,
+    to_submission_frame,
+)
 
 
 @pytest.fixture
@@ -19,9 +23,7 @@ def build_table(workspace):
     def build_with_schema(**fields):
         schema = replace(workspace.competition.submission_schema, **fields)
         predictions = np.array([[0.25], [0.5]])
-        return build_submission_table(
-            schema, evaluator.targets, evaluator.metric, post_processor, predictions
-        )
+        return build_submission_table(schema, evaluator.metric, post_processor, predictions)
 
     return build_with_schema
 

@@ -21,7 +21,7 @@ from kaggle_helpers import make_archive, make_competition_files
 from model_candidates import TWO_FOLDS
 
 from oofkit import OofkitError, Workspace, load_solution
-from oofkit.kaggle.retry import MAX_ATTEMPTS
+from oofkit.kaggle.session import MAX_ATTEMPTS
 from oofkit.submissions.notebook import bundle, inference, runtime, script
 
 NOTEBOOK = f"{USER}/oofkit-demo"

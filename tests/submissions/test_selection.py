@@ -4,7 +4,7 @@ import numpy as np
 from prediction_data import make_evaluator
 
 from oofkit.store import PredictionRecord, RecordKind
-from oofkit.submissions import select_record
+from oofkit.submissions.selection import select_record
 
 ROW_COUNT = 400
 EVALUATOR = make_evaluator("mae", np.zeros(ROW_COUNT))

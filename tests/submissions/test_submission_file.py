@@ -6,12 +6,8 @@ import pytest
 
 from oofkit import OofkitError
 from oofkit.paths import WorkspacePaths
-from oofkit.submissions import SubmissionFile, validate_submission
-
-
-@pytest.fixture
-def submission_file(workspace):
-    return SubmissionFile(WorkspacePaths(workspace.path))
+from oofkit.submissions import Provenance
+from oofkit.submissions.csv_writer import validate_submission
 
 
 @pytest.fixture
@@ -27,17 +23,18 @@ def locked_submission(monkeypatch):
     monkeypatch.setattr(Path, "replace", replace_unless_locked)
 
 
-def test_provenance_of_written_file_has_record_key(workspace, submission_file):
+def test_provenance_of_written_file_has_record_key(workspace):
     record = next(record for record in workspace.board() if record.name == "logistic")
     workspace.pick("logistic")
-    provenance = submission_file.get_provenance()
+    provenance = Provenance.find(WorkspacePaths(workspace.path))
     assert (provenance.name, provenance.key) == (record.name, record.key)
 
 
-def test_write_over_edited_file_keeps_a_copy(workspace, submission_file):
-    submission_file.path.write_text("the user's file")
-    submission_file.withdraw()
-    workspace.pick()
+def test_write_over_edited_file_keeps_a_copy(workspace):
+    Path("submission.csv").write_text("the user's file")
+    workspace.remove("logistic")
+    assert Path("submission.csv").read_text() == "the user's file"
+    workspace.train("logistic")
     assert [path.read_text() for path in Path("submissions").glob("*.csv")] == ["the user's file"]
 
 

@@ -5,7 +5,6 @@ micromamba, which installs them inside the notebook.
 """
 
 import asyncio
-import importlib.metadata
 import importlib.util
 import shutil
 import subprocess
@@ -18,12 +17,12 @@ from typing import Any
 from oofkit.errors import OofkitError, format_exception
 from oofkit.features.serialization import PYTHON_VERSION
 from oofkit.hashing import compute_digest
-from oofkit.submissions.notebook.bundle import MAX_ERROR_LENGTH, write_archive
-from oofkit.submissions.packaging import find_distributions, list_directory_files, pin_distributions
+from oofkit.submissions import packaging
 
 # Increment when the archive's layout changes, so that no earlier upload is reused.
 RUNTIME_FORMAT = 1
 GLIBC_VERSION = "2.28"  # The oldest that the wheels of NumPy, Arrow and XGBoost support.
+MAX_ERROR_LENGTH = 600  # The last frames and the message of a traceback.
 CONDA_CHANNEL = "conda-forge"
 CONDA_SPECS = (
     f"python {PYTHON_VERSION}.* *_cp{PYTHON_VERSION.replace('.', '')}",
@@ -32,7 +31,7 @@ CONDA_SPECS = (
     "micromamba",
 )
 # XGBoost requires these 300 MB for multi-GPU training only.
-MULTI_GPU_DISTRIBUTIONS = ("nvidia-nccl-cu12", "nvidia-nccl-cu13")
+MULTI_GPU_DISTRIBUTIONS = ["nvidia-nccl-cu12", "nvidia-nccl-cu13"]
 
 
 def check_packaging_tools() -> None:
@@ -45,16 +44,10 @@ def check_packaging_tools() -> None:
 
 def resolve_requirements(libraries: Iterable[str]) -> list[str]:
     """Return the pinned Linux requirements of modules or distributions, at installed versions."""
-    names = find_distributions(libraries)
-    output = _run_uv(
-        ["compile", "--no-header", "--no-annotate"],
-        {
-            "": sorted(names),
-            "--constraints": pin_distributions(names),
-            "--excludes": MULTI_GPU_DISTRIBUTIONS,
-        },
-    )
-    return output.split()
+    names = packaging.find_distributions(libraries)
+    inputs = {"": sorted(names), "--constraints": packaging.pin_distributions(names)}
+    options = ["compile", "--no-header", "--no-annotate"]
+    return _run_uv(options, inputs | {"--excludes": MULTI_GPU_DISTRIBUTIONS}).split()
 
 
 def compute_runtime_key(requirements: list[str]) -> str:
@@ -77,7 +70,7 @@ def build_runtime(requirements: list[str], archive_path: Path) -> None:
             ["install", "--no-deps", "--target", str(directory / "site-packages")],
             {"--requirements": requirements},
         )
-        write_archive(list_directory_files(directory), archive_path)
+        packaging.write_archive(packaging.list_directory_files(directory), archive_path)
 
 
 async def _download_python(directory: Path) -> None:

@@ -45,22 +45,16 @@ def extract_dataset(slug: str, output_directory: Path) -> Path:
     return output_directory
 
 
-def make_command(python: Path, bundle_directory: Path, arguments: list[Path]) -> list[str]:
-    """Return the command that calls `run_inference` of the bundle's own copy of oofkit."""
-    return [
-        str(python),
-        "-P",
-        "-X",
-        "utf8",
-        "-c",
-        PROGRAM,
-        *map(str, [bundle_directory, *arguments]),
-    ]
+def run_bundle(
+    python: Path, arguments: list[Path], home: Path, variables: dict[str, str], **options: Any
+) -> subprocess.CompletedProcess[bytes]:
+    """Call `run_inference` of the bundle's own copy of oofkit, with `subprocess.run`'s `options`.
 
-
-def make_environment(home: Path) -> dict[str, str]:
-    """Return the variables of that command. Kaggle's own would configure another Python."""
-    return {"HOME": str(home), "USERPROFILE": str(home), "HF_HUB_OFFLINE": "1"}
+    It inherits no environment variable, since Kaggle's own would configure another Python.
+    """
+    command = [str(python), "-P", "-X", "utf8", "-c", PROGRAM, *map(str, arguments)]
+    variables = variables | {"HOME": str(home), "USERPROFILE": str(home), "HF_HUB_OFFLINE": "1"}
+    return subprocess.run(command, cwd=home, env=variables, **options)
 
 
 def install_python(runtime_directory: Path, prefix: Path) -> None:
@@ -78,22 +72,18 @@ def install_python(runtime_directory: Path, prefix: Path) -> None:
     )
 
 
-def write_submission(config: dict[str, Any]) -> None:
+def write_submission(competition: str, runtime_dataset: str, models_dataset: str) -> None:
     """Predict the competition's test file into submission.csv."""
-    arguments = [find_input_directory(config["competition"]), Path("submission.csv").resolve()]
+    arguments = [find_input_directory(competition), Path("submission.csv").resolve()]
     with tempfile.TemporaryDirectory() as temporary_directory:
         root = Path(temporary_directory)
-        runtime_directory = extract_dataset(config["runtime_dataset"], root / "runtime")
-        bundle_directory = extract_dataset(config["models_dataset"], root / "bundle")
+        runtime_directory = extract_dataset(runtime_dataset, root / "runtime")
+        bundle_directory = extract_dataset(models_dataset, root / "bundle")
         prefix = root / "python"
         install_python(runtime_directory, prefix)
-        site_packages = prefix / "lib" / f"python{config['python_version']}" / "site-packages"
+        site_packages = max(prefix.glob("lib/python3.*/site-packages")).resolve()
         for path in (runtime_directory / "site-packages").iterdir():
             path.rename(site_packages / path.name)
         search_paths = {"PATH": os.defpath, "LD_LIBRARY_PATH": str(prefix / "lib")}
-        subprocess.run(
-            make_command(prefix / "bin" / "python", bundle_directory, arguments),
-            cwd=root,
-            env=make_environment(root) | search_paths,
-            check=True,
-        )
+        python = prefix / "bin" / "python"
+        run_bundle(python, [bundle_directory, *arguments], root, search_paths, check=True)
