@@ -19,7 +19,7 @@ from harness import (
 )
 
 from oofkit import Workspace
-from oofkit.training.candidate_run import CandidateRun
+from oofkit.training.trainer import CandidateRun
 
 DEVICES = ("cpu", "cuda")
 SEARCH_ROWS = 200_000
@@ -28,14 +28,16 @@ GPU_LOAD_COMMAND = ("nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,n
 
 def train_model(workspace: Workspace, name: str, params: dict[str, int]) -> tuple[float, float]:
     """Return the median seconds of a fold, and the score."""
-    save_fold = CandidateRun.save_fold
+    save_fold = CandidateRun._save_fold
     with (
         # With as many cores as folds, no fold gets a second thread.
         patch.dict(os.environ, LOKY_MAX_CPU_COUNT="5"),
-        patch.object(CandidateRun, "save_fold", autospec=True, side_effect=save_fold) as spy,
+        patch.object(CandidateRun, "_save_fold", autospec=True, side_effect=save_fold) as spy,
     ):
         record = workspace.train(name, params=params).record
-    return statistics.median(call.args[2].seconds for call in spy.call_args_list), record.score
+    return statistics.median(
+        call.args[2].value.seconds for call in spy.call_args_list
+    ), record.score
 
 
 def measure_folds(names: list[str], params: dict[str, int], row_counts: list[int]) -> None:

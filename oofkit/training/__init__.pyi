@@ -5,7 +5,6 @@ from .dataset import Dataset as Dataset
 from .dataset import build_dataset as build_dataset
 from .ensemble_builder import EnsembleBuilder as EnsembleBuilder
 from .reproduction import rebuild_candidate as rebuild_candidate
-from .tasks import EncodedFold as EncodedFold
 from .tasks import FoldResult as FoldResult
 from .tasks import encode_fold as encode_fold
 from .tasks import fit_fold as fit_fold

@@ -39,8 +39,7 @@ from oofkit.training.reproduction import (
     list_libraries,
     list_test_labels,
 )
-from oofkit.training.task_graph import ISOLATED_POOL
-from oofkit.training.tasks import configure_libraries, run_function_task
+from oofkit.training.tasks import ISOLATED_POOL, configure_libraries, run_function_task
 from oofkit.training.trainer import Trainer
 
 logger = logging.getLogger("oofkit")
