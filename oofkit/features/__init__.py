@@ -7,11 +7,12 @@ import lazy_loader
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 _get_own_attribute = __getattr__
-__all__ = [*__all__, "LagFeatures"]
+# These are documented here, and belong to a package that builds on this one.
+_FORECAST_STEP_NAMES = ("ForecastOrigins", "LagFeatures")
+__all__ = [*__all__, *_FORECAST_STEP_NAMES]
 
 
 def __getattr__(name: str) -> Any:  # type: ignore[no-redef]
-    # `LagFeatures` is documented here, and belongs to a package that builds on this one.
-    if name == "LagFeatures":
-        return pkgutil.resolve_name("oofkit.forecasting.history:LagFeatures")
+    if name in _FORECAST_STEP_NAMES:
+        return pkgutil.resolve_name(f"oofkit.forecasting.history:{name}")
     return _get_own_attribute(name)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, override
 
 import numpy as np
 import pandas as pd
@@ -301,7 +301,8 @@ class LagFeatures:
         """Store the history of the first target."""
         if not hasattr(self, "_panel"):
             raise OofkitError(
-                "LagFeatures needs a forecasting competition. Set folds.series and folds.horizon."
+                f"{type(self).__name__} needs a forecasting competition. Set folds.series and "
+                "folds.horizon."
             )
         self.history = SeriesHistory(self._panel, X, np.asarray(y, float).reshape(len(X), -1)[:, 0])
         return self
@@ -309,10 +310,28 @@ class LagFeatures:
     def transform(self, X: pd.DataFrame) -> pd.DataFrame:
         """Return `X` with the features appended."""
         rows = self.history.locate_rows(X)
-        leads = (self.history.step_count - 1 - rows.steps) % self._panel.horizon
-        origins = self.history.choose_origins(rows.steps, self._panel.horizon - leads)
-        levels, ratios = compute_lag_features(self.history, rows, origins)
+        levels, ratios = compute_lag_features(self.history, rows, self._choose_origins(rows.steps))
         return X.assign(**levels, **ratios)
+
+    def _choose_origins(self, steps: Array) -> Array:
+        leads = (self.history.step_count - 1 - steps) % self._panel.horizon
+        return self.history.choose_origins(steps, self._panel.horizon - leads)
+
+
+class ForecastOrigins(LagFeatures):
+    """A transformer that adds `forecast_origin`: the first time that a row's forecast cannot know.
+
+    For a row to predict, it follows the training rows. Those get earlier origins, one horizon
+    apart, as in `LagFeatures`.
+    """
+
+    @override
+    def transform(self, X: pd.DataFrame) -> pd.DataFrame:
+        """Return `X` with the origins appended, in the type of the time column."""
+        steps = self.history.locate_rows(X).steps
+        step_counts = steps - self._choose_origins(steps) - 1
+        times = X[self._panel.time_column]
+        return X.assign(forecast_origin=self._panel.frequency.subtract_steps(times, step_counts))
 
 
 def list_windows(history: SeriesHistory) -> list[int]:

@@ -78,6 +78,17 @@ class Frequency:
         step_ticks = self.count * (MONTHS_BY_UNIT | SECONDS_BY_UNIT)[self.unit]
         return np.where(np.isnat(ticks), np.nan, ticks.view(np.int64) // step_ticks)
 
+    def subtract_steps(self, times: pd.Series, step_counts: Array) -> Array:
+        """Return `times` moved back by `step_counts`. Steps of months give a month's first day."""
+        values = times.to_numpy()
+        lengths = self.count * step_counts
+        if self.unit in MONTHS_BY_UNIT:
+            months = values.astype("M8[M]") - (MONTHS_BY_UNIT[self.unit] * lengths).astype("m8[M]")
+            return months.astype(values.dtype)
+        if self.unit:
+            lengths = (SECONDS_BY_UNIT[self.unit] * lengths).astype("m8[s]")
+        return values - lengths
+
 
 @dataclass(frozen=True)
 class Panel:

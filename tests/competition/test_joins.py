@@ -4,6 +4,7 @@ import shutil
 import tomllib
 from pathlib import Path
 from tempfile import mkdtemp
+from uuid import uuid4
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,7 @@ from scipy.signal import lfilter
 from sklearn.metrics import roc_auc_score
 
 from oofkit import OofkitError, Workspace
+from oofkit.features import ForecastOrigins
 from oofkit.submissions.notebook.inference import find_mounted_tables
 
 START = pd.Timestamp("2023-01-01")
@@ -253,6 +255,35 @@ def test_backtest_counts_only_side_rows_that_its_origin_knew():
     ]
     assert competition.table["count (bookings)"].tolist() == expected
     assert competition.parse_rows(rows[-20:]).table["count (bookings)"].tolist() == expected[-20:]
+
+
+@pytest.mark.parametrize(
+    ("times", "origins"),
+    [
+        (pd.date_range(START, periods=60), pd.date_range(START, periods=60)),
+        (pd.date_range(START, periods=60, freq="W"), pd.date_range(START, periods=60, freq="W")),
+        (pd.date_range(START, periods=60, freq="ME"), pd.date_range(START, periods=60, freq="MS")),
+        (pd.Index(range(0, 120, 2)), pd.Index(range(0, 120, 2))),
+    ],
+)
+def test_feature_step_after_forecast_origins_reads_the_origin_of_each_forecast(times, origins):
+    rows = pd.DataFrame({"time": times.repeat(2), "shop": ["a", "b"] * 60, "y": np.arange(120) / 2})
+    workspace = create_workspace(rows, test_count=20, metric="rmse")
+    directory = Path(mkdtemp(dir=".")).resolve()
+
+    def save_origins(table):
+        table.to_parquet(directory / f"{uuid4()}.parquet")
+        return table
+
+    workspace.train("ridge", features=[ForecastOrigins(), save_origins])
+    tables = [pd.read_parquet(path) for path in directory.iterdir()]
+    # The backtests and the refit each forecast from one origin.
+    last_origins = sorted({table.forecast_origin.max() for table in tables})
+    assert last_origins == list(origins[10::10][-workspace.competition.cv_plan.fold_count - 1 :])
+    for table in tables:
+        expected = pd.Series(origins[::10].repeat(10), times)[table.time]
+        expected = expected.clip(upper=table.forecast_origin.max())
+        np.testing.assert_array_equal(table.forecast_origin, expected)
 
 
 def make_drifting_customers(end_day, seed=0):
