@@ -7,7 +7,7 @@ from typing import Any, Self, override
 
 import numpy as np
 
-from oofkit.arrays import EPSILON, Array
+from oofkit.arrays import EPSILON, Array, squeeze_outputs
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.tasks import ErrorScaling, Labels, LearningTask, Objective, PredictionType, SquaredError
 
@@ -135,6 +135,11 @@ class ScoringTarget(Labels):
         subset = super().take(indices)
         y = self.objective.derive_labels(subset.y, subset.columns)
         return subset if y is subset.y else replace(subset, y=y)
+
+    def copy_perfect_decisions(self) -> Array:
+        """Return the labels in the form of the decisions that `score` takes."""
+        is_probability = self.metric.prediction_type == "probability"
+        return squeeze_outputs(self.outputs).astype(float) if is_probability else self.y.copy()
 
     def compute_training_weights(self) -> Array:
         """Return row weights with mean 1, under which the training loss matches the metric."""

@@ -4,9 +4,13 @@ Every step is an atomic write that can be repeated, and the last one sets `works
 killed conversion continues with the next command. No code from the workspace is run.
 """
 
+import atexit
 import base64
 import logging
+import os
 import re
+import shutil
+import tempfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,7 +21,7 @@ from typing import Any
 from oofkit.competition import find_competition_files, read_settings, write_settings
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import Evaluator
-from oofkit.file_io import ignore_read_only, read_json, write_bytes, write_json
+from oofkit.file_io import get_signature, ignore_read_only, read_json, write_bytes, write_json
 from oofkit.hashing import compute_digest, digest_file
 from oofkit.migration.saved_models import wrap_pickle
 from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
@@ -25,9 +29,9 @@ from oofkit.store.file_tracking import compute_checksum
 from oofkit.store.records import PredictionRecord, RecordKind
 from oofkit.store.store import CorruptRecordError, PredictionStore
 from oofkit.store.stored_context import (
-    RecipeDigests,
     StoredContext,
     compute_data_digest,
+    list_data_files,
     read_declared_settings,
 )
 
@@ -67,7 +71,12 @@ _NON_DATA_SETTINGS = {
 _FORMAT_PATTERN = re.compile(rb"""^((?:\xef\xbb\xbf)?[ \t"']*workspace_format\W*=\s*)\d+""", re.M)
 
 
-def convert_workspace(paths: WorkspacePaths, load_store: Callable[[], PredictionStore]) -> None:
+def convert_workspace(
+    paths: WorkspacePaths,
+    load_store: Callable[[], PredictionStore],
+    *,
+    converts_models: bool = True,
+) -> None:
     """Convert the workspace in place. Hold its conversion lock.
 
     Parameters
@@ -77,6 +86,8 @@ def convert_workspace(paths: WorkspacePaths, load_store: Callable[[], Prediction
     load_store : callable
         Reads the competition and opens its store without running recipe.py. That adopts the
         records of unchanged inputs, and calls `rescore_records` unless recipe.py has the metric.
+    converts_models : bool, default=True
+        False leaves the saved models unreadable, which a temporary copy does not need.
     """
     store = PredictionStore(paths, {})
     records = list(_read_old_records(paths))
@@ -86,18 +97,16 @@ def convert_workspace(paths: WorkspacePaths, load_store: Callable[[], Prediction
             paths.pending_scores_file, read_json(paths.pending_scores_file, {}) | pending_scores
         )
     if not paths.keys_file.exists():
-        _convert_stored_context(paths, records).write(paths)
+        _convert_stored_context(paths, records).write()
     for record in records:
-        _convert_record(store, record)
+        if converts_models:
+            _convert_pickles(store, record)
+        store.write_manifest(record)
     _convert_state_files(store)
     _declare_joins(paths)
     # The next command that needs the data reports what is wrong with it.
     with suppress(OofkitError):
-        try:
-            store = load_store()
-        except OofkitError:
-            _declare_ambiguous_settings(paths)
-            store = load_store()
+        store = _load_scored_rows(paths, load_store)
     if _list_pending_records(store):
         logger.warning(
             "This release corrects some scores. The metric is defined in recipe.py, so the next "
@@ -109,6 +118,20 @@ def convert_workspace(paths: WorkspacePaths, load_store: Callable[[], Prediction
         write_bytes(paths.settings_file, content)
     else:
         write_settings(paths, {"workspace_format": WORKSPACE_FORMAT})
+
+
+def link_temporary_copy(paths: WorkspacePaths) -> WorkspacePaths:
+    """Return a copy that lasts as long as this process. A write replaces a link, not its target."""
+    root = Path(tempfile.mkdtemp(prefix="oofkit-")).resolve()
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
+    copy_file = shutil.copy2 if os.name == "nt" else os.symlink  # Links need a privilege there.
+    # `shutil.copytree` would also copy the directories' read-only modes.
+    for directory, _, filenames in paths.root.walk(follow_symlinks=True):
+        if directory != paths.locks_directory:
+            (copy := root / directory.relative_to(paths.root)).mkdir(exist_ok=True)
+            for filename in filenames:
+                copy_file(directory / filename, copy / filename)
+    return WorkspacePaths(root)
 
 
 def has_unconverted_records(paths: WorkspacePaths) -> bool:
@@ -201,7 +224,7 @@ def _resolve_data_alias(context: dict[str, str], paths: WorkspacePaths) -> dict[
     return context | {"data": digests[-1]} if digests else context
 
 
-def _convert_record(store: PredictionStore, record: PredictionRecord) -> None:
+def _convert_pickles(store: PredictionStore, record: PredictionRecord) -> None:
     name, key = record.name, record.key
     # Only the pipelines of models store paths relative to the workspace.
     root = None if record.members else store.paths.root
@@ -211,7 +234,6 @@ def _convert_record(store: PredictionStore, record: PredictionRecord) -> None:
     if definition := record.candidate.get("definition"):
         content = wrap_pickle(zlib.decompress(base64.b64decode(definition)))
         record.candidate["definition"] = base64.b64encode(zlib.compress(content)).decode()
-    store.write_manifest(record)
 
 
 # Cache keys
@@ -225,71 +247,43 @@ def _convert_stored_context(
     The present release then adopts the records of these keys, as it does after any upgrade.
     """
     keys = read_json(paths.get_state_file("keys.json"), {})
+    stored = StoredContext(paths)
+    is_same_data = False
     if keys.get("context"):
-        stored = StoredContext(
-            context=_resolve_data_alias(keys["context"], paths), metric_keys=keys["metric_keys"]
-        )
-        is_same_data = keys["data_digest"] == _compute_format_2_data_digest(paths)
-    else:
-        stored, is_same_data = _infer_stored_context(paths, records)
-    return replace(
-        stored,
-        data_digest=compute_data_digest(paths) if is_same_data else "",
-        recipe_keys=keys.get("recipe_keys") or stored.recipe_keys,
-    )
+        stored.context = _resolve_data_alias(keys["context"], paths)
+        stored.metric_keys = keys["metric_keys"]
+        files = (paths.settings_file, *list_data_files(paths))
+        checksums = [(path.name, compute_checksum(path)) for path in files if path.suffix]
+        is_same_data = keys["data_digest"] == compute_digest(checksums)
+    elif records:
+        is_same_data = _infer_keys(stored, records) or _is_unedited_copy(paths)
+    stored.data_digest = compute_data_digest(paths) if is_same_data else ""
+    stored.recipe_keys = keys.get("recipe_keys") or stored.recipe_keys
+    return stored
 
 
-def _infer_stored_context(
-    paths: WorkspacePaths, records: list[PredictionRecord]
-) -> tuple[StoredContext, bool]:
-    """Return the last keys where keys.json lacks them, and whether the data is unchanged."""
-    if not records:
-        return StoredContext(), False
+def _infer_keys(stored: StoredContext, records: list[PredictionRecord]) -> bool:
+    """Set the last keys where keys.json lacks them, and return whether the data is unchanged."""
+    paths = stored.paths
     match read_json(paths.get_state_file("context.json")):
         case [data_signature, code_digest, dict(context), str(recipe_key)]:
-            is_same_data = data_signature == _compute_format_1_data_signature(paths)
-            is_same_code = code_digest == _compute_format_1_code_digest(paths)
+            files = [p for p in list_data_files(paths) if p.suffix and p.parent != paths.root]
+            signatures = [(path.name, *get_signature(path)) for path in files]
+            settings_digest = digest_file(paths.settings_file)
+            is_same_data = data_signature == compute_digest(signatures, settings_digest)
+            files = sorted((*paths.root.glob("*.py"), *paths.root.glob("[!.]*/*.py")))
+            is_same_code = code_digest == compute_digest([(p.name, digest_file(p)) for p in files])
             has_stored_metric = True
         case _:  # The metric was passed as an argument, or the copy omits hidden directories.
             context, recipe_key = PredictionStore(paths, {}).find_latest_keys(records)
-            is_same_data = False
+            is_same_data = has_stored_metric = False
             is_same_code = not _is_modified_last(paths.recipe_file, paths)
-            has_stored_metric = False
-    stored = StoredContext(context=context)
+    stored.context = context
     with suppress(OofkitError):  # A recipe.py that does not parse has been edited.
-        digests = RecipeDigests.compute(paths)
-        stored.recipe_keys[digests.features if is_same_code else ""] = recipe_key
-        if is_same_code and (has_stored_metric or digests.metric):
-            stored.metric_keys[digests.metric] = context["metric"]
-    return stored, is_same_data or _is_unedited_copy(paths)
-
-
-def _list_data_files(paths: WorkspacePaths) -> list[Path]:
-    return [path for path in paths.data_directory.glob("[!.]*.*") if path.is_file()]
-
-
-def _compute_format_2_data_digest(paths: WorkspacePaths) -> str:
-    files = [*_list_data_files(paths), *paths.folds_directory.glob("*.npy")]
-    if paths.source_root_marker.exists():
-        source_names = read_json(paths.sources_file, {})
-        files += [path for path in paths.root.iterdir() if path.name in source_names]
-    return compute_digest(
-        [(path.name, compute_checksum(path)) for path in (paths.settings_file, *sorted(files))]
-    )
-
-
-def _compute_format_1_data_signature(paths: WorkspacePaths) -> str:
-    files = sorted((*_list_data_files(paths), *paths.folds_directory.glob("*.npy")))
-    signatures = [
-        (path.name, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
-        for path, status in zip(files, map(Path.stat, files), strict=True)
-    ]
-    return compute_digest(signatures, digest_file(paths.settings_file))
-
-
-def _compute_format_1_code_digest(paths: WorkspacePaths) -> str:
-    files = sorted((*paths.root.glob("*.py"), *paths.root.glob("[!.]*/*.py")))
-    return compute_digest([(path.name, digest_file(path)) for path in files])
+        stored.recipe_keys[stored.features_digest if is_same_code else ""] = recipe_key
+        if is_same_code and (has_stored_metric or stored.metric_digest):
+            stored.metric_keys[stored.metric_digest] = context["metric"]
+    return bool(is_same_data)
 
 
 def _is_unedited_copy(paths: WorkspacePaths) -> bool:
@@ -301,7 +295,7 @@ def _is_unedited_copy(paths: WorkspacePaths) -> bool:
     }
     has_ingested_data = bool(ingested_checksums) and all(
         ingested_checksums[path.name] == compute_checksum(path)
-        for path in _list_data_files(paths)
+        for path in paths.data_directory.iterdir()
         if path.name in ingested_checksums
     )
     has_data_settings = read_declared_settings(paths).keys() - _NON_DATA_SETTINGS
@@ -312,7 +306,10 @@ def _is_unedited_copy(paths: WorkspacePaths) -> bool:
 
 def _is_modified_last(path: Path, paths: WorkspacePaths) -> bool:
     """Return whether no stored record or data file is newer than `path`."""
-    others = [*paths.predictions_directory.glob("*/order.json"), *_list_data_files(paths)]
+    others = [
+        *paths.predictions_directory.glob("*/order.json"),
+        *paths.data_directory.glob("[!.]*.*"),
+    ]
     return path.exists() and all(path.stat().st_mtime >= other.stat().st_mtime for other in others)
 
 
@@ -323,31 +320,43 @@ def _declare_joins(paths: WorkspacePaths) -> None:
     """Keep the joined columns as they were: only declared tables, and only their means."""
     with suppress(OofkitError):
         settings = read_settings(paths)
-        if not (settings.join or find_competition_files(paths, settings).unused_names):
-            return
-        stored = StoredContext.read(paths)
-        is_current = stored.matches_data(paths)
-        joins = [join.to_toml() | {"aggregates": "mean"} for join in settings.join]
-        write_settings(paths, {"join": joins})
-        if is_current:
-            replace(stored, data_digest=compute_data_digest(paths)).write(paths)
+        if settings.join or find_competition_files(paths, settings).unused_names:
+            joins = [join.to_toml() | {"aggregates": "mean"} for join in settings.join]
+            _declare_settings(StoredContext.read(paths), {"join": joins})
 
 
-def _declare_ambiguous_settings(paths: WorkspacePaths) -> None:
-    """Declare the target and the positive class that unchanged data was scored with.
+def _load_scored_rows(
+    paths: WorkspacePaths, load_store: Callable[[], PredictionStore]
+) -> PredictionStore:
+    """Return the store, with the target of unchanged data read as it was scored.
 
-    An older release chose them where the present one stops to ask.
+    An older release chose a target or a positive class where the present one stops to ask, and
+    read a list of labels as one class. Its choices are then declared.
     """
+    with suppress(OofkitError):
+        store = load_store()
+        if store.context["rows"] == StoredContext.read(paths).context.get("rows"):
+            return store
     stored = StoredContext.read(paths)
-    if not stored.matches_data(paths):
-        return
-    inferred = read_json(paths.inferred_settings_file, {})
-    values = {"target": inferred.get("target")}
-    if inferred.get("task") == "binary" and inferred.get("positive_class", True):
-        values["positive_class"] = (inferred.get("classes") or [None])[-1]
-    declared = read_declared_settings(paths)
-    write_settings(paths, {k: v for k, v in values.items() if v and k not in declared})
-    replace(stored, data_digest=compute_data_digest(paths)).write(paths)
+    if stored.matches_data():
+        inferred = read_json(paths.inferred_settings_file, {})
+        values = {"target": inferred.get("target")}
+        if inferred.get("task") == "multiclass":
+            values["task"] = "multiclass"
+        elif inferred.get("task") == "binary" and inferred.get("positive_class", True):
+            values["positive_class"] = (inferred.get("classes") or [None])[-1]
+        declared = read_declared_settings(paths)
+        _declare_settings(stored, {k: v for k, v in values.items() if v and k not in declared})
+    return load_store()
+
+
+def _declare_settings(stored: StoredContext, values: dict[str, Any]) -> None:
+    """Write settings that keep the older reading, so that they do not count as an edit."""
+    if stored.matches_data():
+        # If this is killed, the signature matches before the write, and the digest after it.
+        stored.data_digest = compute_data_digest(stored.paths, **values)
+        stored.write()
+    write_settings(stored.paths, values)
 
 
 def _convert_state_files(store: PredictionStore) -> None:

@@ -139,7 +139,7 @@ class _TabM(_SingleNetwork):
     model_class = TabM
 
 
-class _Unpickler(pickle.Unpickler):
+class _ConvertingUnpickler(pickle.Unpickler):
     def __init__(self, content: bytes, root: str) -> None:
         super().__init__(io.BytesIO(content))
         self._root = root
@@ -161,7 +161,7 @@ def load_wrapped_pickle(content: bytes, root: str) -> Any:
             f"It holds bytecode that an earlier oofkit saved, which only Python "
             f"{FORMAT_2_PYTHON_VERSION} can run safely. Train it from its source again."
         )
-    unpickler = _Unpickler(content, root)
+    unpickler = _ConvertingUnpickler(content, root)
     result = unpickler.load()
     # The memo holds every instance that was loaded, once, however deeply it is nested.
     for value in unpickler.memo.copy().values():

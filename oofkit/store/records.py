@@ -292,7 +292,8 @@ class PredictionRecord:
     @classmethod
     def from_json(cls, manifest: dict[str, Any]) -> Self:
         """Parse a manifest. Raise `TypeError`, `LookupError` or `ValueError` if it is malformed."""
-        values = dict(manifest, kind=RecordKind(manifest["kind"]))
+        values = dict(manifest)
+        values["kind"] = RecordKind(values["kind"])
         values["cv_score"] = Score(**select_fields(Score, values["cv_score"]))
         return cls(**select_fields(cls, values))
 

@@ -9,7 +9,8 @@ import logging
 import tomllib
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,7 +20,7 @@ from oofkit.errors import OofkitError, wrap_user_errors
 from oofkit.file_io import get_signature, ignore_read_only, read_json, write_json
 from oofkit.hashing import compute_digest, digest_file, digest_source
 from oofkit.paths import WorkspacePaths
-from oofkit.store.file_tracking import compute_checksum, list_changed_files
+from oofkit.store.file_tracking import compute_checksum, list_changed_files, select_input_files
 from oofkit.store.records import PredictionRecord
 from oofkit.store.store import PredictionStore
 
@@ -34,7 +35,7 @@ SCORE_TOLERANCE = 1e-9  # Allows for another order of summation.
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
 
-@dataclass(frozen=True)
+@dataclass
 class StoredContext:
     """The keys that the workspace's input files gave when they were last loaded.
 
@@ -47,13 +48,14 @@ class StoredContext:
     context
         The digests of the rows, data, folds and metric.
     recipe_keys, metric_keys
-        The key of each version of the recipe's features and metric, by `RecipeDigests` value.
+        The key of each version of the recipe's features and metric, by the digest of its source.
     metric_files
         Checksums of the files that the recipe's metric depends on, by path.
     replaced_keys
         The new key of each one that manifests may still hold, while `adopt_records` rewrites them.
     """
 
+    paths: WorkspacePaths
     data_signature: str = ""
     data_digest: str = ""
     reader_digest: str = ""
@@ -67,109 +69,108 @@ class StoredContext:
     def read(cls, paths: WorkspacePaths) -> Self:
         """Return the stored context, or an empty one if the file is missing or corrupt."""
         try:
-            return cls(**read_json(paths.keys_file, {}))
+            return cls(paths, **read_json(paths.keys_file, {}))
         except TypeError:
-            return cls()
+            return cls(paths)
 
-    def write(self, paths: WorkspacePaths) -> None:
-        """Replace the stored context."""
-        write_json(paths.keys_file, asdict(self))
+    def write(self) -> None:
+        """Replace the stored context, unless it is unchanged."""
+        values = {item.name: getattr(self, item.name) for item in fields(self)[1:]}
+        if values != read_json(self.paths.keys_file):
+            write_json(self.paths.keys_file, values)
 
-    def matches_data(self, paths: WorkspacePaths) -> bool:
-        """Return whether the input files are those that gave `context`."""
-        return self.data_signature == compute_data_signature(paths) or (
-            self.data_digest == compute_data_digest(paths)
-        )
+    @cached_property
+    def features_digest(self) -> str:
+        """A digest of the source of the present recipe's `features`."""
+        built_in_name = read_raw_settings(self.paths).get("recipe")
+        return compute_digest(built_in_name, _digest_definition(self.paths, "features"))
 
-    def get_metric_key(self, paths: WorkspacePaths, digests: RecipeDigests) -> str | None:
-        """Return the key of the recipe's or the settings' metric, unless it was edited since."""
-        is_edited = list_changed_files(self.metric_files, paths.root)
-        return None if is_edited else self.metric_keys.get(digests.metric)
+    @cached_property
+    def metric_digest(self) -> str:
+        """A digest of the source of the present recipe's `metric`, or "" if it defines none."""
+        return _digest_definition(self.paths, "metric")
 
-    def open_store(self, paths: WorkspacePaths, digests: RecipeDigests) -> PredictionStore | None:
-        """Return the store, or None unless the keys of all present inputs are known."""
-        metric_key = self.get_metric_key(paths, digests)
-        if not metric_key or digests.features not in self.recipe_keys:
-            return None
-        if (signature := compute_data_signature(paths)) != self.data_signature:
-            if self.data_digest != compute_data_digest(paths):
-                return None
+    def matches_data(self) -> bool:
+        """Return whether the input files are those that gave `context`. Refresh the signature."""
+        if (signature := compute_data_signature(self.paths)) != self.data_signature:
+            if self.data_digest != compute_data_digest(self.paths):
+                return False
+            self.data_signature = signature
             with ignore_read_only():
-                replace(self, data_signature=signature).write(paths)
+                self.write()
+        return True
+
+    def get_metric_key(self) -> str | None:
+        """Return the key of the recipe's or the settings' metric, unless it was edited since."""
+        is_edited = list_changed_files(self.metric_files, self.paths.root)
+        return None if is_edited else self.metric_keys.get(self.metric_digest)
+
+    def open_store(self) -> PredictionStore | None:
+        """Return the store, or None unless the keys of all present inputs are known."""
+        metric_key = self.get_metric_key()
+        if not (metric_key and self.features_digest in self.recipe_keys and self.matches_data()):
+            return None
         context = self.context | {"metric": metric_key}
-        store = PredictionStore(paths, context, self.recipe_keys[digests.features])
+        store = PredictionStore(self.paths, context, self.recipe_keys[self.features_digest])
         store.replaced_keys = self.replaced_keys
         return store
 
+    def set_context(self, context: dict[str, str], metric_files: dict[str, str]) -> None:
+        """Note that the present input files give `context`, with a metric that reads these."""
+        if (signature := compute_data_signature(self.paths)) != self.data_signature:
+            self.data_signature = signature
+            self.data_digest = compute_data_digest(self.paths)
+        self.reader_digest = compute_reader_digest()
+        self.context = context
+        # The settings name the metric of a recipe that defines none, and they may have changed.
+        self.metric_keys.pop("", None)
+        self.metric_keys[self.metric_digest] = context["metric"]
+        self.metric_files = select_input_files(metric_files, self.paths)
 
-@dataclass(frozen=True)
-class RecipeDigests:
-    """Digests of the source of the recipe's `features` and `metric`."""
+    def adopt_records(self, store: PredictionStore, evaluator: Evaluator | None) -> None:
+        """Give the keys of `store` to the records of the same data files, features and metric.
 
-    features: str
-    metric: str
-
-    @classmethod
-    def compute(cls, paths: WorkspacePaths) -> Self:
-        """Parse recipe.py. `metric` is empty unless it defines one."""
-        features, metric = (
-            _digest_definition(paths.recipe_file, name) if has_user_recipe(paths) else ""
-            for name in ("features", "metric")
-        )
-        return cls(compute_digest(read_raw_settings(paths).get("recipe"), features), metric)
-
-
-def adopt_records(
-    store: PredictionStore, digests: RecipeDigests, evaluator: Evaluator | None
-) -> None:
-    """Give the keys of `store` to the records of the same data files, features and metric.
-
-    Parameters
-    ----------
-    store : PredictionStore
-        It has the keys that the present oofkit and Python compute.
-    digests : RecipeDigests
-        The present recipe's.
-    evaluator : Evaluator or None
-        None if the metric cannot be called, because recipe.py has not run.
-    """
-    paths = store.paths
-    stored = StoredContext.read(paths)
-    store.replaced_keys = replaced_keys = dict(stored.replaced_keys)
-    data_key = stored.context.get("data", store.context["data"])
-    if (
-        data_key != store.context["data"]
-        and stored.reader_digest != compute_reader_digest()
-        and stored.context["rows"] == store.context["rows"]
-        and stored.matches_data(paths)
-    ):
-        with ignore_read_only():
-            store.invalidate_fits(data_key)
-            replaced_keys[data_key] = store.context["data"]
-            logger.info(
-                "This release reads some columns differently. Stored records keep their scores; "
-                "train them again to apply the change."
-            )
-    prefix, _, code_digest = store.recipe_key.rpartition(" ")
-    for source_digest, recipe_key in stored.recipe_keys.items():
-        old_prefix, _, old_code_digest = recipe_key.rpartition(" ")
-        is_same_code = source_digest == digests.features or old_code_digest == code_digest
-        # Under one prefix, equal source with another key means that a value or a file has changed.
-        if is_same_code and old_prefix != prefix:
-            replaced_keys[recipe_key] = store.recipe_key
-    if evaluator and (metric_key := _find_equal_metric_key(store, evaluator)):
-        replaced_keys[metric_key] = store.context["metric"]
-    if replaced_keys:
-        keys: dict[str, Any] = {
-            name: store.resolve_keys(getattr(stored, name))
-            for name in ("context", "recipe_keys", "metric_keys")
-        }
-        # Until every manifest is rewritten, and in a read-only workspace, keys are replaced on
-        # reading.
-        with ignore_read_only():
-            replace(stored, **keys, replaced_keys=replaced_keys).write(paths)
-            store.rewrite_replaced_keys()
-            replace(stored, **keys, replaced_keys={}).write(paths)
+        Parameters
+        ----------
+        store : PredictionStore
+            It has the keys that the present oofkit and Python compute.
+        evaluator : Evaluator or None
+            None if the metric cannot be called, because recipe.py has not run.
+        """
+        store.replaced_keys = replaced_keys = self.replaced_keys
+        data_key = self.context.get("data", store.context["data"])
+        if (
+            data_key != store.context["data"]
+            and self.reader_digest != compute_reader_digest()
+            and self.context["rows"] == store.context["rows"]
+            and self.matches_data()
+        ):
+            with ignore_read_only():
+                store.invalidate_fits(data_key)
+                replaced_keys[data_key] = store.context["data"]
+                logger.info(
+                    "This release reads some columns differently. Stored records keep their "
+                    "scores; train them again to apply the change."
+                )
+        prefix, _, code_digest = store.recipe_key.rpartition(" ")
+        for source_digest, recipe_key in self.recipe_keys.items():
+            old_prefix, _, old_code_digest = recipe_key.rpartition(" ")
+            is_same_code = source_digest == self.features_digest or old_code_digest == code_digest
+            # Under one prefix, equal source with another key means that a value or a file changed.
+            if is_same_code and old_prefix != prefix:
+                replaced_keys[recipe_key] = store.recipe_key
+        if evaluator and (metric_key := _find_equal_metric_key(store, evaluator)):
+            replaced_keys[metric_key] = store.context["metric"]
+        if replaced_keys:
+            for keys in (self.context, self.recipe_keys, self.metric_keys):
+                keys.update(store.resolve_keys(keys))
+            # Until every manifest is rewritten, and in a read-only workspace, keys are replaced on
+            # reading.
+            with ignore_read_only():
+                self.write()
+                store.rewrite_replaced_keys()
+                self.replaced_keys = {}
+                self.write()
 
 
 def _find_equal_metric_key(store: PredictionStore, evaluator: Evaluator) -> str | None:
@@ -224,14 +225,16 @@ def read_declared_settings(paths: WorkspacePaths) -> dict[str, Any]:
 
 def compute_data_signature(paths: WorkspacePaths) -> str:
     """Return a digest of the input files' metadata, which any write changes."""
-    signatures = {path.name + path.parent.name: get_signature(path) for path in _list_files(paths)}
+    signatures = {
+        path.name + path.parent.name: get_signature(path) for path in list_data_files(paths)
+    }
     return compute_digest(signatures, digest_file(paths.settings_file))
 
 
-def compute_data_digest(paths: WorkspacePaths) -> str:
-    """Return a digest of the input files' content."""
-    checksums = [(path.name, compute_checksum(path)) for path in _list_files(paths)]
-    return compute_digest(checksums, read_declared_settings(paths))
+def compute_data_digest(paths: WorkspacePaths, **new_settings: Any) -> str:
+    """Return a digest of the input files' content, as it is once `new_settings` are declared."""
+    checksums = [(path.name, compute_checksum(path)) for path in list_data_files(paths)]
+    return compute_digest(checksums, read_declared_settings(paths) | new_settings)
 
 
 def compute_reader_digest() -> str:
@@ -239,7 +242,8 @@ def compute_reader_digest() -> str:
     return digest_source("competition")
 
 
-def _list_files(paths: WorkspacePaths) -> list[Path]:
+def list_data_files(paths: WorkspacePaths) -> list[Path]:
+    """Return the tables and the stored folds."""
     files = [*paths.data_directory.glob("[!.]*"), *paths.folds_directory.glob("*.npy")]
     if paths.source_root_marker.exists():
         source_names = read_json(paths.sources_file, {})
@@ -255,13 +259,14 @@ def has_user_recipe(paths: WorkspacePaths) -> bool:
     return paths.recipe_file.exists() and not paths.untrusted_recipe_marker.exists()
 
 
-def _digest_definition(recipe_file: Path, name: str) -> str:
+def _digest_definition(paths: WorkspacePaths, name: str) -> str:
     """Return a digest of the code that defines `name`, or "" if no statement does.
 
     It covers the top-level statements that `name` depends on, and the sibling modules that those
     import. Comments, docstrings, formatting and unrelated statements do not change it.
     """
-    remaining = _parse_module(recipe_file).body
+    recipe_file = paths.recipe_file
+    remaining = _parse_module(recipe_file).body if has_user_recipe(paths) else []
     required_names = {name, "*"}
     statements: list[ast.stmt] = []
     while found := [s for s in remaining if required_names.intersection(_find_assigned_names(s))]:

@@ -6,32 +6,32 @@ from __future__ import annotations
 import logging
 import sys
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import oofkit.competition
+import oofkit.evaluation
 import oofkit.store
 from oofkit import forecasting, kaggle, models, search
-from oofkit.arrays import squeeze_outputs
 from oofkit.errors import OofkitError
 from oofkit.file_io import ignore_read_only
 from oofkit.hashing import compute_digest, digest_file
 from oofkit.metrics import METRICS, Metric
 from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
+from oofkit.store import (
+    PredictionStore,
+    compute_checksum,
+    list_changed_files,
+    select_input_files,
+    track_file_reads,
+)
 from oofkit.store.stored_context import (
-    RecipeDigests,
     StoredContext,
-    adopt_records,
-    compute_data_digest,
     compute_data_signature,
     compute_reader_digest,
     has_user_recipe,
     read_raw_settings,
 )
-from oofkit.workspace.options import confirm_options, revert_refused_options
-
-if TYPE_CHECKING:
-    from oofkit.evaluation import Evaluator
+from oofkit.workspace.creation import confirm_options, revert_refused_options
 
 logger = logging.getLogger("oofkit")
 
@@ -45,19 +45,33 @@ class WorkspaceContext:
 
     competition: oofkit.competition.Competition
     recipe: search.Recipe
-    store: oofkit.store.PredictionStore
+    store: PredictionStore
 
 
 class ContextCache:
-    """Loads the `WorkspaceContext`. `metric` overrides the recipe's and the settings' metric."""
+    """Loads the `WorkspaceContext`. `metric` overrides the recipe's and the settings' metric.
+
+    It first converts a workspace of an older format. If that is read-only, `paths` are those of a
+    converted temporary copy, which can only be read.
+    """
 
     def __init__(self, paths: WorkspacePaths, metric: Metric | None) -> None:
-        self._paths = paths
+        self.paths = paths
         self._metric = metric
         self._context: WorkspaceContext | None = None
         self._data_signature = ""
         self._code_digest = ""
         self._input_files: dict[str, str] = {}
+        self._root = paths.root
+        if _needs_conversion(paths):
+            from oofkit.migration.converter import convert_workspace, link_temporary_copy
+
+            with ignore_read_only(), PredictionStore(paths, {}).get_lock("conversion"):
+                if _needs_conversion(paths):  # Another command may have held the lock.
+                    convert_workspace(paths, self._read_store)
+                return
+            self.paths = link_temporary_copy(paths)
+            convert_workspace(self.paths, self._read_store, converts_models=False)
 
     def load(self, *, is_read_only: bool = False) -> WorkspaceContext:
         """Return the current context. This runs recipe.py.
@@ -65,46 +79,48 @@ class ContextCache:
         Unless `is_read_only`, it also fetches a Kaggle `original`, and stores the inferred settings
         and the folds.
         """
-        paths = self._paths
+        paths = self.paths
+        if paths.root != self._root and not is_read_only:
+            raise OofkitError(
+                f"{self._root} was written by an older oofkit, and this command cannot convert it "
+                "because it is read-only. Copy it to a writable directory, and use the copy."
+            )
         previous = self._context if self._data_signature == compute_data_signature(paths) else None
         code_digest = _compute_code_digest(paths)
         is_same_code = self._code_digest == code_digest
-        if (
-            previous
-            and is_same_code
-            and not oofkit.store.list_changed_files(self._input_files, paths.root)
-        ):
+        if previous and is_same_code and not list_changed_files(self._input_files, paths.root):
             return previous
         recipe = self.load_recipe()
         if previous and (self._metric or recipe.metric is previous.recipe.metric):
             competition = previous.competition
         else:
-            if not is_read_only and oofkit.competition.read_settings(paths).original:
-                kaggle.download_original(paths)
-            competition = self._load_competition(
-                self._metric or recipe.metric, is_read_only=is_read_only
-            )
+            metric = self._metric or recipe.metric
+            competition = self._load_competition(metric, is_read_only=is_read_only)
         if recipe.postprocessing:
             recipe.postprocessing.validate_targets(competition.evaluator.targets)
         metric_key, metric_files = self._compute_metric_key(competition)
-        context = competition.keys | {"metric": metric_key}
         recipe_key = models.fingerprint_features(recipe.features, paths.root).code_key
-        store = oofkit.store.PredictionStore(paths, context, recipe_key)
+        store = PredictionStore(paths, competition.keys | {"metric": metric_key}, recipe_key)
         store.recipe_files = recipe.input_files
-        digests = RecipeDigests.compute(paths)
-        _adopt_records(store, digests, competition.evaluator)
+        stored = StoredContext.read(paths)
+        _adopt_records(store, stored, competition.evaluator)
         oofkit.store.rescore_external_predictions(competition, store)
         loaded = WorkspaceContext(competition, recipe, store)
         self._context = None if is_read_only else loaded
         self._input_files = recipe.input_files | metric_files
         self._data_signature = compute_data_signature(paths)
         self._code_digest = code_digest
-        self._store_keys(store, digests, self._input_files if recipe.metric else {})
+        stored.recipe_keys[stored.features_digest] = recipe_key
+        # A metric argument applies to this process only, and the context depends on the metric.
+        if self._metric is None:
+            stored.set_context(store.context, self._input_files if recipe.metric else {})
+        with ignore_read_only():
+            stored.write()
         return loaded
 
     def load_recipe(self) -> search.Recipe:
         """Return the recipe. This runs recipe.py, unless that came with the data."""
-        paths = self._paths
+        paths = self.paths
         if paths.recipe_file.exists() and not has_user_recipe(paths):
             logger.warning(
                 "%s came with the data, so it is not run. Read it, and then accept it with "
@@ -114,51 +130,44 @@ class ContextCache:
         settings = oofkit.competition.read_settings(paths)
         return search.Recipe.load(paths, settings, run_user_code=has_user_recipe(paths))
 
-    def open_store(self) -> oofkit.store.PredictionStore:
+    def open_store(self) -> PredictionStore:
         """Return the current store without running any code from the workspace.
 
         A definition in recipe.py that has not run yet counts as a change to the records' inputs.
         """
-        paths = self._paths
-        stored = StoredContext.read(paths)
-        digests = RecipeDigests.compute(paths)
-        if self._metric is None and (store := stored.open_store(paths, digests)):
+        stored = StoredContext.read(self.paths)
+        if self._metric is None and (store := stored.open_store()):
             return store
-        if not has_user_recipe(paths):
+        if not has_user_recipe(self.paths):
             return self.load(is_read_only=True).store
-        if stored == StoredContext():  # A copy may omit hidden directories.
-            store = oofkit.store.PredictionStore(paths, {})
+        if stored == StoredContext(self.paths):  # A copy may omit hidden directories.
+            store = PredictionStore(self.paths, {})
             store.context, store.recipe_key = store.find_latest_keys(store.iterate_records())
             if store.context:
                 return store
-        return self.read_store()
+        return self._read_store()
 
-    def find_store(self) -> oofkit.store.PredictionStore | None:
+    def find_store(self) -> PredictionStore | None:
         """Return the current store if its keys are stored, without parsing data or running code."""
-        paths = self._paths
-        if self._metric or self._context:
+        if self._metric or self._context or self.paths.root != self._root:
             return self.load().store
-        stored = StoredContext.read(paths)
-        if stored.reader_digest != compute_reader_digest():  # Saved models may need a refit.
-            return None
-        return stored.open_store(paths, RecipeDigests.compute(paths))
+        stored = StoredContext.read(self.paths)
+        # After a change of the reader, saved models may need a refit.
+        return stored.open_store() if stored.reader_digest == compute_reader_digest() else None
 
-    def read_store(self) -> oofkit.store.PredictionStore:
+    def _read_store(self) -> PredictionStore:
         """Return the store of the data as it reads now, without running recipe.py."""
-        paths = self._paths
-        stored = StoredContext.read(paths)
-        digests = RecipeDigests.compute(paths)
+        stored = StoredContext.read(self.paths)
         competition = self.read_competition()
-        if digests.metric and self._metric is None:
+        if stored.metric_digest and self._metric is None:
             evaluator = None
-            metric_key = stored.get_metric_key(paths, digests) or UNKNOWN_KEY
+            metric_key = stored.get_metric_key() or UNKNOWN_KEY
         else:
             evaluator = competition.evaluator
             metric_key, _ = self._compute_metric_key(competition)
-        recipe_key = stored.recipe_keys.get(digests.features, UNKNOWN_KEY)
-        context = competition.keys | {"metric": metric_key}
-        store = oofkit.store.PredictionStore(paths, context, recipe_key)
-        _adopt_records(store, digests, evaluator)
+        recipe_key = stored.recipe_keys.get(stored.features_digest, UNKNOWN_KEY)
+        store = PredictionStore(self.paths, competition.keys | {"metric": metric_key}, recipe_key)
+        _adopt_records(store, stored, evaluator)
         return store
 
     def read_competition(self) -> oofkit.competition.Competition:
@@ -166,17 +175,19 @@ class ContextCache:
 
         If recipe.py defines the metric, the result cannot score.
         """
-        if self._context and self._data_signature == compute_data_signature(self._paths):
+        if self._context and self._data_signature == compute_data_signature(self.paths):
             return self._context.competition
-        if self._metric or not RecipeDigests.compute(self._paths).metric:
+        if self._metric or not StoredContext(self.paths).metric_digest:
             return self._load_competition(self._metric, is_read_only=True)
-        loader = oofkit.competition.CompetitionLoader(self._paths, forecasting.Backtests())
+        loader = oofkit.competition.CompetitionLoader(self.paths, forecasting.Backtests())
         return loader.load_without_metric()
 
     def _load_competition(
         self, metric: Metric | None, *, is_read_only: bool
     ) -> oofkit.competition.Competition:
-        paths = self._paths
+        paths = self.paths
+        if not is_read_only and oofkit.competition.read_settings(paths).original:
+            kaggle.download_original(paths)
         if paths.source_root_marker.exists():
             with ignore_read_only():
                 oofkit.competition.ingest_files(paths.root, paths)
@@ -201,7 +212,7 @@ class ContextCache:
         """Return a key of the metric's code, columns and files, and the checksums of its files."""
         evaluator = competition.evaluator
         metric = evaluator.metric
-        fingerprint = oofkit.store.Fingerprint(self._paths.root)
+        fingerprint = oofkit.store.Fingerprint(self.paths.root)
         fingerprint.add("metric", metric)
         if METRICS.get(metric.name) is metric and not fingerprint.modules:
             digests = [
@@ -210,65 +221,16 @@ class ContextCache:
             return metric.name + (compute_digest(digests) if digests else ""), {}
         # Only a call shows which files the function reads. Scoring reports a call that fails.
         target = evaluator.scoring_targets[0]
-        is_probability = metric.prediction_type == "probability"
-        decisions = (
-            squeeze_outputs(target.outputs).astype(float) if is_probability else target.y.copy()
-        )
-        with oofkit.store.track_file_reads() as files, suppress(Exception):
+        decisions = target.copy_perfect_decisions()
+        with track_file_reads() as files, suppress(Exception):
             target.score(decisions)
-        if checksums := oofkit.store.select_input_files(files, self._paths):
+        if checksums := select_input_files(files, self.paths):
             fingerprint.add("metric files", sorted(checksums.values()))
         if evaluator.columns:
             fingerprint.add("metric columns", evaluator.columns)
-            train_path = self._paths.data_directory / str(competition.settings.train)
-            files[str(train_path)] = oofkit.store.compute_checksum(train_path)
+            train_path = self.paths.data_directory / str(competition.settings.train)
+            files[str(train_path)] = compute_checksum(train_path)
         return fingerprint.code_digest, files
-
-    def _store_keys(
-        self,
-        store: oofkit.store.PredictionStore,
-        digests: RecipeDigests,
-        metric_files: dict[str, str],
-    ) -> None:
-        stored = StoredContext.read(self._paths)
-        updated = replace(
-            stored, recipe_keys=stored.recipe_keys | {digests.features: store.recipe_key}
-        )
-        # A metric argument applies to this process only, and the context depends on the metric.
-        if self._metric is None:
-            is_same_data = stored.data_signature == self._data_signature
-            # The settings name the metric of a recipe that defines none, and they may have changed.
-            metric_keys = {digest: key for digest, key in stored.metric_keys.items() if digest}
-            updated = replace(
-                updated,
-                data_signature=self._data_signature,
-                data_digest=stored.data_digest
-                if is_same_data
-                else compute_data_digest(self._paths),
-                reader_digest=compute_reader_digest(),
-                context=store.context,
-                metric_keys=metric_keys | {digests.metric: store.context["metric"]},
-                metric_files=oofkit.store.select_input_files(metric_files, self._paths),
-            )
-        if updated != stored:
-            with ignore_read_only():
-                updated.write(self._paths)
-
-
-def upgrade_workspace(paths: WorkspacePaths, metric: Metric | None = None) -> None:
-    """Convert a workspace of an older format. Call it before anything else reads or writes it."""
-    if not _needs_conversion(paths):
-        return
-    from oofkit.migration.converter import convert_workspace
-
-    with ignore_read_only(), oofkit.store.PredictionStore(paths, {}).get_lock("conversion"):
-        if _needs_conversion(paths):  # Another command may have held the lock.
-            convert_workspace(paths, ContextCache(paths, metric).read_store)
-        return
-    raise OofkitError(
-        f"{paths.root} was written by an older oofkit, and cannot be converted because it is "
-        "read-only. Copy it to a writable directory, and use the copy."
-    )
 
 
 def _needs_conversion(paths: WorkspacePaths) -> bool:
@@ -289,9 +251,9 @@ def _needs_conversion(paths: WorkspacePaths) -> bool:
 
 
 def _adopt_records(
-    store: oofkit.store.PredictionStore, digests: RecipeDigests, evaluator: Evaluator | None
+    store: PredictionStore, stored: StoredContext, evaluator: oofkit.evaluation.Evaluator | None
 ) -> None:
-    adopt_records(store, digests, evaluator)
+    stored.adopt_records(store, evaluator)
     if evaluator and store.paths.pending_scores_file.exists():
         from oofkit.migration.converter import rescore_records
 

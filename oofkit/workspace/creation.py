@@ -1,25 +1,23 @@
-"""Create, update or locate a workspace."""
+"""Locate, create or update a workspace, and store a command's options as its settings."""
 
 import logging
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from oofkit import competition, kaggle, search
+from oofkit import competition, forecasting, kaggle, search
 from oofkit.errors import OofkitError
 from oofkit.file_io import read_json, write_bytes, write_json
 from oofkit.formatting import format_command
-from oofkit.metrics import find_metric
+from oofkit.metrics import Metric, find_metric
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths, is_workspace
-from oofkit.workspace.context import upgrade_workspace
-from oofkit.workspace.options import store_options
 
 logger = logging.getLogger("oofkit")
 
 MIN_SHARED_COLUMN_FRACTION = 0.5  # A corrected table keeps most columns; another has few of them.
+UNCONFIRMED_OPTIONS_FILENAME = "unconfirmed-options.json"
+PROBE_METRICS = ("rmse", "accuracy")  # Between them, they accept any values and any classes.
 
 
 def locate_workspace(directory: str | Path) -> WorkspacePaths:
@@ -33,43 +31,37 @@ def locate_workspace(directory: str | Path) -> WorkspacePaths:
     raise OofkitError(f"{root} is not a workspace. {next_step}.")
 
 
-def create_workspace(
-    source: str | Path | None, directory: str | Path | None, settings: dict[str, Any]
-) -> Path:
-    """Create or update a workspace, and return its root.
-
-    Parameters
-    ----------
-    source : str, Path or None
-        A slug, URL, directory or zip. With None the workspace must exist.
-    directory : str, Path or None
-        The workspace; `./<slug>` by default.
-    settings : dict
-        Values for competition.toml. Those that are None are skipped.
-    """
-    settings = {name: value for name, value in settings.items() if value is not None}
-    if "metric" in settings:
-        settings["metric"] = find_metric(settings["metric"]).name
+def locate_source(
+    source: str | Path | None, directory: str | Path | None
+) -> tuple[competition.Source | None, WorkspacePaths]:
+    """Return the parsed `source` and its workspace. Without a source the workspace must exist."""
     if source is None:
-        paths = locate_workspace(directory or ".")
-        upgrade_workspace(paths)
-    else:
-        origin = _parse_source(source)
-        default = origin.path if origin.path and is_workspace(origin.path) else origin.slug
-        paths = WorkspacePaths(Path(directory or default).expanduser().resolve())
-        if is_workspace(paths.root):
-            upgrade_workspace(paths)
-            _update_data(origin, paths)
-        else:
-            with _remove_if_no_data(paths):
-                _initialize_workspace(origin, paths)
-    stored_settings = competition.read_settings(paths)
-    store_options(paths, settings)
-    has_metric = "metric" in settings or stored_settings.metric or paths.recipe_file.exists()
+        return None, locate_workspace(directory or ".")
+    origin = _parse_source(source)
+    default = origin.path if origin.path and is_workspace(origin.path) else origin.slug
+    return origin, WorkspacePaths(Path(directory or default).expanduser().resolve())
+
+
+def update_workspace(
+    origin: competition.Source | None, paths: WorkspacePaths, options: dict[str, Any]
+) -> None:
+    """Create the workspace or update its data, and store the `options` that are not None."""
+    if origin and is_workspace(paths.root):
+        _update_data(origin, paths)
+    elif origin:
+        is_new = not paths.root.exists()
+        try:
+            _initialize_workspace(origin, paths)
+        except Exception:
+            if is_new and not any(paths.data_directory.glob("*")):
+                shutil.rmtree(paths.root, ignore_errors=True)
+            raise
+    settings = competition.read_settings(paths)
+    _store_options(paths, {name: value for name, value in options.items() if value is not None})
+    has_metric = options["metric"] or settings.metric or paths.recipe_file.exists()
     if not has_metric and paths.download_marker.exists():
-        metric_name = kaggle.fetch_metric_name(stored_settings.slug, paths)
+        metric_name = kaggle.fetch_metric_name(settings.slug, paths)
         competition.write_settings(paths, {"metric": metric_name})
-    return paths.root
 
 
 def _parse_source(source: str | Path) -> competition.Source:
@@ -84,18 +76,6 @@ def _parse_source(source: str | Path) -> competition.Source:
 
 def _is_slug(origin: competition.Source) -> bool:
     return origin.path is None or origin.path.parent == competition.BUNDLED_DIRECTORY
-
-
-@contextmanager
-def _remove_if_no_data(paths: WorkspacePaths) -> Iterator[None]:
-    """After a failure that left no data, remove the workspace directory if it is new."""
-    is_new = not paths.root.exists()
-    try:
-        yield
-    except Exception:
-        if is_new and not any(paths.data_directory.glob("*")):
-            shutil.rmtree(paths.root, ignore_errors=True)
-        raise
 
 
 def _initialize_workspace(origin: competition.Source, paths: WorkspacePaths) -> None:
@@ -153,3 +133,76 @@ def _validate_same_competition(
             raise OofkitError(
                 f"{paths.root} holds another competition, {settings.slug}. Choose another --dir."
             )
+
+
+# Options
+
+
+def revert_refused_options(paths: WorkspacePaths, metric: Metric | None) -> bool:
+    """Restore the settings if the competition loads without the last options, and return that."""
+    options = read_json(paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME))
+    if not options or options["after"] != _read_settings_files(paths):
+        return False
+    restored = options["after"]
+    try:
+        if _can_load(paths, options["before"], metric):
+            restored = options["before"]
+        elif options["without_metric"] and not metric:
+            probes = map(find_metric, PROBE_METRICS)
+            if any(_can_load(paths, options["after"], probe) for probe in probes):
+                restored = options["without_metric"]
+    finally:
+        _write_settings_files(paths, restored)
+    confirm_options(paths)
+    return bool(restored != options["after"])
+
+
+def confirm_options(paths: WorkspacePaths) -> None:
+    """Keep the last options in the settings, whatever a later load finds."""
+    paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME).unlink(missing_ok=True)
+
+
+def _store_options(paths: WorkspacePaths, options: dict[str, Any]) -> None:
+    """Write `options`, and what they replace. Only a load shows whether the data suits them."""
+    without_metric = None
+    if "metric" in options and not competition.read_settings(paths).metric:
+        # No load succeeds without a metric, so it stays if another option is refused.
+        without_metric = _read_settings_files(paths)
+        competition.write_settings(paths, {"metric": options["metric"]})
+    if options.keys() & {"target", "id"}:
+        _validate_columns(paths, options)
+    before = _read_settings_files(paths)
+    competition.write_settings(paths, options)
+    if (after := _read_settings_files(paths)) != before or without_metric:
+        states = {"without_metric": without_metric, "before": before, "after": after}
+        write_json(paths.get_state_file(UNCONFIRMED_OPTIONS_FILENAME), states)
+
+
+def _can_load(paths: WorkspacePaths, contents: list[Any], metric: Metric | None) -> bool:
+    """Write `contents` to the settings files, and return whether the competition then loads."""
+    _write_settings_files(paths, contents)
+    try:
+        competition.CompetitionLoader(paths, forecasting.Backtests()).load(metric)
+    except OofkitError:
+        return False
+    return True
+
+
+def _validate_columns(paths: WorkspacePaths, options: dict[str, Any]) -> None:
+    try:
+        files = competition.find_competition_files(paths, competition.read_settings(paths))
+    except OofkitError:  # It is no fault of the options, and the load reports it.
+        return
+    for name in options.get("target", ()):
+        competition.get_file_column(files.train, name)
+    if options.get("id"):
+        competition.get_file_column(files.test.with_unnamed_column(), options["id"])
+
+
+def _read_settings_files(paths: WorkspacePaths) -> list[Any]:
+    return [paths.settings_file.read_bytes().decode(), read_json(paths.inferred_settings_file, {})]
+
+
+def _write_settings_files(paths: WorkspacePaths, contents: list[Any]) -> None:
+    write_json(paths.inferred_settings_file, contents[1])
+    write_bytes(paths.settings_file, contents[0].encode())

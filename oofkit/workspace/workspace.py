@@ -19,9 +19,10 @@ import oofkit.report
 import oofkit.store
 from oofkit import ensembles, execution, kaggle, search, submissions, training
 from oofkit.errors import OofkitError, make_unknown_name_error
-from oofkit.metrics import Metric
-from oofkit.workspace.context import ContextCache, WorkspaceContext, upgrade_workspace
-from oofkit.workspace.creation import create_workspace, locate_workspace
+from oofkit.metrics import Metric, find_metric
+from oofkit.paths import is_workspace
+from oofkit.workspace.context import ContextCache, WorkspaceContext
+from oofkit.workspace.creation import locate_source, locate_workspace, update_workspace
 from oofkit.workspace.results import Comparison, Leaderboard, RecordDetails, Result, compare_records
 
 if TYPE_CHECKING:
@@ -59,7 +60,6 @@ class Workspace:
         self._metric = metric
         self._device = device
         self._cluster = cluster
-        upgrade_workspace(self._paths, metric)
 
     @classmethod
     def create(
@@ -95,11 +95,14 @@ class Workspace:
         Workspace
             The workspace, with nothing trained.
         """
-        metric_name = metric if isinstance(metric, str) else None
+        metric_name = find_metric(metric).name if isinstance(metric, str) else None
         custom_metric = None if isinstance(metric, str) else metric
         targets = [target] if isinstance(target, str) else target and list(target)
-        root = create_workspace(source, dir, {"metric": metric_name, "target": targets, "id": id})
-        return cls(root, metric=custom_metric, device=device, cluster=cluster)
+        origin, paths = locate_source(source, dir)
+        if is_workspace(paths.root):
+            ContextCache(paths, custom_metric)  # This converts an older format before any change.
+        update_workspace(origin, paths, {"metric": metric_name, "target": targets, "id": id})
+        return cls(paths.root, metric=custom_metric, device=device, cluster=cluster)
 
     def __repr__(self) -> str:
         return f"Workspace({str(self.path)!r})"
@@ -585,9 +588,9 @@ class Workspace:
             A list of submissions, newest first. Its `finals` are the two suggested final ones.
         """
         if offline:
-            history = submissions.SubmissionHistory.read(self._paths)
+            history = submissions.SubmissionHistory.read(self._cache.paths)
         else:
-            history = submissions.Submitter(self._paths).fetch_history()
+            history = submissions.Submitter(self._cache.paths).fetch_history()
         with suppress(OofkitError):  # The history does not depend on the data being readable.
             leaderboard = self.board()
             records = {record.name: record for record in leaderboard}
@@ -600,7 +603,7 @@ class Workspace:
 
     def board(self) -> Leaderboard:
         """Return the leaderboard: a list of records with `name` and `score`, best first."""
-        provenance = submissions.Provenance.find(self._paths)
+        provenance = submissions.Provenance.find(self._cache.paths)
         return Leaderboard(self._cache.open_store(), provenance.name if provenance else "")
 
     def show(self, name: str) -> RecordDetails:

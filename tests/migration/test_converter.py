@@ -30,6 +30,7 @@ FORMAT_2_NAMES = [
     "2-binary-external-and-history",
     "2-encoders",
     "2-forecast",
+    "2-label-lists",
     "2-multi-target-repeats",
     "2-multiclass",
     "2-recipe",
@@ -178,29 +179,58 @@ def test_conversion_keeps_the_manual_selection_and_its_submission():
     assert (root / "submission.csv").read_bytes() == submission
 
 
-@pytest.mark.parametrize("is_converted", [False, True])
-def test_read_only_workspace_is_readable_only_if_converted(is_converted, monkeypatch, cli):
-    root = unpack_fixture("1-custom-metric").resolve()
-    if is_converted:
-        open_workspace()
-    files = read_files(root)
+def test_conversion_label_lists_stay_classes_by_a_declared_setting():
+    root = unpack_fixture("2-label-lists")
+    assert open_workspace().competition.settings.task == "multiclass"
+    assert open_workspace().train("ridge").rival in {"knn", "logistic", "linear"}
+    path = root / "competition.toml"
+    path.write_text(path.read_text().replace('task = "multiclass"', ""))
+    assert open_workspace().competition.settings.task == "multilabel"
+
+
+def make_read_only(root, monkeypatch):
     make_directory = Path.mkdir
 
     # File modes do not stop the root user, and every write starts by making its directory.
     def refuse_writes(path, *arguments, **options):
-        if path.resolve().is_relative_to(root):
+        if path.resolve().is_relative_to(root.resolve()):
             raise OSError(errno.EROFS, "Read-only file system", str(path))
         make_directory(path, *arguments, **options)
 
     monkeypatch.setattr(Path, "mkdir", refuse_writes)
+
+
+@pytest.mark.parametrize(
+    ("name", "is_converted"),
+    [
+        ("1-custom-metric", True),
+        ("1-custom-metric", False),
+        ("2-binary-external-and-history", False),
+    ],
+)
+def test_read_only_workspace_of_any_format_is_readable_and_unchanged(
+    name, is_converted, monkeypatch, cli
+):
+    root = unpack_fixture(name)
     if is_converted:
-        assert_expected_leaderboard()
-        cli("show", "knn", "--dir", "old")
-        cli("export", "exported", "--dir", "old")
-        assert Path("exported/knn_oof.npy").exists()
-    else:
-        cli("board", "--dir", "old", expected_error="Copy it to a writable directory")
+        open_workspace()
+    files = read_files(root)
+    make_read_only(root, monkeypatch)
+    assert_expected_leaderboard()
+    assert len(open_workspace().history(offline=True)) == len(read_expected("history"))
+    cli("show", "knn", "--dir", "old")
+    cli("compare", "knn", "logistic", "--dir", "old")
+    cli("export", "exported", "--dir", "old")
+    assert Path("exported/knn_oof.npy").exists()
     assert read_files(root) == files
+
+
+@pytest.mark.parametrize(
+    "command", ["train knn", "blend", "remove knn", "predict old/new-rows.csv --output new.csv"]
+)
+def test_read_only_workspace_of_an_older_format_refuses_other_commands(command, monkeypatch, cli):
+    make_read_only(unpack_fixture("2-time-folds"), monkeypatch)
+    cli(*command.split(), "--dir", "old", expected_error="Copy it to a writable directory")
 
 
 class SimulatedKill(BaseException):
@@ -230,7 +260,7 @@ def is_killed_during_conversion(monkeypatch, change_count):
     return False
 
 
-@pytest.mark.parametrize("name", ["1-external-and-history", "2-time-folds"])
+@pytest.mark.parametrize("name", ["1-external-and-history", "2-label-lists", "2-time-folds"])
 def test_conversion_killed_at_any_point_and_repeated_gives_the_same_files(name, monkeypatch):
     def finish_conversion():
         leaderboard = open_workspace().board().to_json()

@@ -135,7 +135,7 @@ def test_upgrade_that_reads_a_column_differently_keeps_records_and_refits_models
     workspace = create_workspace((train, test, sample), "rmse")
     with monkeypatch.context() as patch:
         patch.setattr("oofkit.competition.readers.typed_frame.infer_markers", lambda *_: ())
-        patch.setattr("oofkit.workspace.context.compute_reader_digest", lambda: "earlier")
+        patch.setattr("oofkit.store.stored_context.compute_reader_digest", lambda: "earlier")
         score = workspace.train("ridge").score
     workspace = Workspace("ws")
     predictions = workspace.predict("ws/data/test.csv").y.astype(float)
