@@ -15,10 +15,9 @@ from oofkit.ensembles.prediction_matrix import (
     PredictionMatrix,
     compute_large_offset,
 )
-from oofkit.errors import OofkitError
+from oofkit.errors import OofkitError, import_booster
 from oofkit.evaluation import CVPlan
 from oofkit.metrics import ScoringTarget
-from oofkit.native_libraries import import_booster
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 

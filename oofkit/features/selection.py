@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from oofkit.arrays import Array, subsample_rows
+from oofkit.errors import import_booster
 from oofkit.features.matrix import FeatureMatrix
-from oofkit.native_libraries import import_booster
 from oofkit.tasks import Logistic, Softmax, TrainingTarget, ValueObjective
 
 MAX_PROXY_ROWS = 25_000  # Enough to rank columns, in a fraction of a second.

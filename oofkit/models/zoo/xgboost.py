@@ -9,11 +9,10 @@ from typing import Any, ClassVar, override
 import numpy as np
 
 from oofkit.arrays import Array
-from oofkit.errors import OofkitError
+from oofkit.errors import OofkitError, import_booster
 from oofkit.features import FeatureMatrix
 from oofkit.models.base import register_model
 from oofkit.models.boosting import ALIASES, Booster
-from oofkit.native_libraries import import_booster
 from oofkit.tasks import (
     AbsoluteError,
     AcceleratedFailureTime,

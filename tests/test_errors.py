@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from oofkit import OofkitError
-from oofkit.native_libraries import import_booster
+from oofkit.errors import import_booster
 
 
 @pytest.mark.parametrize(
