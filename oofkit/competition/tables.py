@@ -30,6 +30,7 @@ from oofkit.competition.readers import (
     read_source_table,
     resolve_column_name,
 )
+from oofkit.competition.readers.column_types import NumberType
 from oofkit.competition.settings import JoinSettings, Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.times import append_date, list_date_parts
@@ -48,11 +49,15 @@ MIN_AGGREGATES_PER_JOIN = 100  # The main statistics of ten columns.
 
 @dataclass(frozen=True, eq=False)
 class NewRows:
-    """Rows to predict, with the columns of `Competition.table`, and their submission's layout."""
+    """Rows to predict, with the columns of `Competition.table`, and their submission's layout.
+
+    `observed` has the `(rows, targets)` labels that the rows bring, with NaN where there is none.
+    """
 
     table: pd.DataFrame
     ids: pa.Array
     submission_schema: SubmissionSchema
+    observed: np.ndarray | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,8 +99,12 @@ class RowParser:
         dtypes: pd.Series,
         schema: SubmissionSchema,
         settings: Settings,
+        label_names: Sequence[str] = (),
     ) -> NewRows:
-        """Return the columns of `source` that `dtypes` lists, and `schema` adapted to its rows."""
+        """Return the columns of `source` that `dtypes` lists, and `schema` adapted to its rows.
+
+        The numbers in `label_names` are read too, if `source` has any of these columns.
+        """
         file = _open_source(source, settings)
         id_names = settings.id_columns
         side_files = dict(self.side_files)
@@ -164,7 +173,7 @@ class RowParser:
         )
         # Integers and booleans are floats in a table where some are missing.
         frame = frame[dtypes.index].astype(dtypes[dtypes == np.float64].to_dict())
-        return NewRows(frame, ids, schema)
+        return NewRows(frame, ids, schema, _read_labels(file, label_names))
 
 
 @dataclass(frozen=True, eq=False)
@@ -263,6 +272,16 @@ def _open_source(
             f"{side_name or settings.test}."
         )
     return open_table(source, settings)
+
+
+def _read_labels(file: TableFile, names: Sequence[str]) -> np.ndarray | None:
+    if not any(resolve_column_name(name, file.columns) for name in names):
+        return None
+    column_types = dict.fromkeys(names, NumberType())
+    typed = build_typed_frame([read_source_table(file, names)], names, None, column_types)
+    for note in chain(*typed.column_notes.values()):
+        logger.warning("%s", note)
+    return typed.frame[list(names)].to_numpy(float, na_value=np.nan)
 
 
 def _validate_row_count(frame: pd.DataFrame, expected_count: int, filenames: str) -> None:

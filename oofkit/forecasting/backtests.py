@@ -260,6 +260,7 @@ class Backtests:
             folds.gap,
             int(times[plan.median_split.train_indices].max()) + 1,
             folds.origin == "series",
+            folds.absent == "zero",
         )
         return tuple(ForecastTask(**vars(task), panel=panel) for task in targets)
 

@@ -1,5 +1,6 @@
 """Turn any model into a forecaster: lag features, and a target relative to the series' level."""
 
+import copy
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, override
 
@@ -65,6 +66,21 @@ class PanelModel(Model):
     def fit_history(self, X: pd.DataFrame, target: TrainingTarget) -> None:
         """Fit on the training rows, once `history` is set."""
         raise NotImplementedError
+
+    @override
+    def predict_after(self, X: Any, observed: Array, **options: Array) -> Array:
+        """Forecast the rows that follow their series' last `observed` target from that step."""
+        predictions = self.predict(X, **options)
+        for is_later, history in self.history.iterate_extensions(X, observed):
+            model = copy.copy(self)
+            model.advance_origin(history, X)
+            later_options = {name: values[is_later] for name, values in options.items()}
+            predictions[is_later] = model.predict(X[is_later], **later_options)
+        return predictions
+
+    def advance_origin(self, history: SeriesHistory, X: pd.DataFrame) -> None:
+        """Adopt a `history` that was extended by targets of `X`, without fitting again."""
+        self.history = history
 
 
 class UnivariateModel(PanelModel):
@@ -146,6 +162,9 @@ class ForecastTask(RegressionTask):
 
     panel: Panel
     portfolio = "forecast"
+    # Subsampling would break the lags, and mutations would overfit the few origins.
+    allows_variants = False
+    reads_new_labels = True
 
     @property
     @override

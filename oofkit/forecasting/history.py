@@ -1,6 +1,7 @@
 """The observed targets of a panel, and the lag features that they give before an origin."""
 
-from collections.abc import Iterable
+import copy
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any, NamedTuple, Self, override
 
@@ -122,6 +123,32 @@ class SeriesHistory:
         steps = self._compute_steps(X, series) - self._first_step
         steps = np.where(steps >= 0, steps, self.step_count)
         return PanelRows(series, groups, attributes, steps.astype(np.intp))
+
+    def iterate_extensions(self, X: pd.DataFrame, y: Array) -> Iterator[tuple[Array, Self]]:
+        """Yield each later origin's rows to forecast, as a mask, and the history up to it.
+
+        `y` has the targets of `X`, with NaN where there is none. A series' origin is its last step
+        with a target, so no row reads its own target or a later one.
+        """
+        series = self.locate_rows(X).series
+        steps = self._compute_steps(X, series) - self._first_step
+        is_new = ~np.isnan(y) & (steps >= self.step_count) & (series < self.series_count)
+        origins = find_last_steps(steps[is_new], series[is_new], len(self.values))
+        if self.panel.omits_zeros:
+            origins[:-1] = np.fmax.reduce(origins)
+        is_later = steps > origins[series]
+        season = min(*self.seasons, self.step_count) if self.seasons else 1
+        for origin in np.unique(origins[series[is_later]]).astype(int):
+            # The series that `X` lacks repeat their last season, so the groups' means keep them.
+            new_steps = np.arange(self.step_count, origin + 1)
+            values = self.values[:, get_seasonal_steps(new_steps, self.step_count - 1, season)]
+            values[series[series < self.series_count]] = 0 if self.panel.omits_zeros else np.nan
+            is_used = is_new & (steps <= origin)
+            values[series[is_used], steps[is_used].astype(int) - self.step_count] = y[is_used]
+            history = copy.copy(self)
+            history.values = np.hstack([self.values, values])
+            history.step_count = origin + 1
+            yield is_later & (origins[series] == origin), history
 
     def choose_origins(self, steps: Array, leads: Array | int = 1) -> Array:
         """Return the last step that a forecast may read: `leads` and the gap before `steps`."""
@@ -343,7 +370,7 @@ def list_windows(history: SeriesHistory) -> list[int]:
     return sorted(windows | {max(longest, 3 * SHORT_WINDOW_STEPS)})
 
 
-def get_seasonal_steps(steps: Array, origins: Array, season: int) -> Array:
+def get_seasonal_steps(steps: Array, origins: Array | int, season: int) -> Array:
     """Return the latest step up to each origin that is a whole number of seasons before `steps`."""
     return steps + (origins - steps) // season * season
 

@@ -110,6 +110,8 @@ class Panel:
         The history of the median fold. It decides the seasonal terms of all folds and the refit.
     has_own_origins : bool
         Each series is forecast from its own last step, so steps are counted back from it.
+    omits_zeros : bool
+        The files have no row for a step whose target is 0.
     """
 
     time_column: str
@@ -119,6 +121,7 @@ class Panel:
     gap: int
     validated_steps: int = field(default=0, repr=False)
     has_own_origins: bool = field(default=False, repr=False)
+    omits_zeros: bool = field(default=False, repr=False)
 
     @property
     def columns(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Statistical forecasters, which extrapolate each series' level, trend and seasons."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any, ClassVar, Self, override
 
@@ -13,7 +13,7 @@ from oofkit.arrays import Array
 from oofkit.features import NumericPreprocessor
 from oofkit.forecasting.calendar_terms import Cycle, HolidayEncoder, compute_cycles
 from oofkit.forecasting.forecaster import CovariateEncoder, PanelModel
-from oofkit.forecasting.history import PanelRows, divide_or_nan, get_seasonal_steps
+from oofkit.forecasting.history import PanelRows, SeriesHistory, divide_or_nan, get_seasonal_steps
 from oofkit.models.base import ResourceProfile, register_model
 from oofkit.tasks import Quantile, TrainingTarget
 
@@ -115,10 +115,14 @@ def _estimate_profile(sums: Array, counts: Array, bandwidth: float) -> Array:
 
 @dataclass(frozen=True)
 class Trend:
-    """Each series' line: its value at the last observed step, and its change per step."""
+    """Each series' line: its value at the last observed step, and its change per step.
+
+    `level_rate` is the weight of a new observation. Its default is for models saved without one.
+    """
 
     levels: Array
     drifts: Array
+    level_rate: float = 0.2
 
     @classmethod
     def fit(cls, values: Array, weights: Array, leads: range, season: int) -> Self:
@@ -162,7 +166,16 @@ class Trend:
             for level, slope in lines
         ]
         best = np.argsort(errors, kind="stable")[:AVERAGED_SETTING_COUNT]
-        return cls(*np.mean([np.array(lines[index])[:, sample_count:] for index in best], axis=0))
+        line = np.mean([np.array(lines[index])[:, sample_count:] for index in best], axis=0)
+        return cls(line[0], line[1], 1 - np.mean(0.5 ** (1 / half_lives[best // len(drifts)])))
+
+    def advance(self, values: Array) -> Self:
+        """Return the lines after further `(series, steps)` values, which have NaN where missing."""
+        levels = self.levels
+        for observed in values.T:
+            levels = levels + self.drifts
+            levels += self.level_rate * np.nan_to_num(observed - levels)
+        return replace(self, levels=levels)
 
 
 def is_trend(values: Array, season: int, horizon: int) -> bool:
@@ -316,7 +329,7 @@ class SeasonalLinear(PanelModel):
         rows = history.locate_rows(X)
         self._holidays = HolidayEncoder(panel, X)
         self._offsets = self._choose_log_offsets()
-        values = self._to_model_scale(target.y, rows)
+        values = self._to_model_scale(target.y, rows.series)
         weights = self._compute_weights(target, rows)
         table = self._tabulate(values, rows)
         self._trend_cycles = tuple(
@@ -367,15 +380,31 @@ class SeasonalLinear(PanelModel):
         # Logarithms are imputed additively, which `impute_unseen` does unless all are positive.
         shift = np.nanmax(self._trend.levels) + 1
         levels = history.impute_unseen(self._trend.levels - shift, rows) + shift
-        fitted_levels = self._levels[rows.series, np.minimum(rows.steps, history.step_count - 1)]
+        fitted_levels = self._levels[rows.series, np.minimum(rows.steps, self._levels.shape[1] - 1)]
         is_fitted = (distances <= 0) & (rows.series < history.series_count)
         values = np.where(is_fitted, fitted_levels, levels + drifts * distances)
-        values += self._effects.predict(rows, self._compute_cycles(X, rows))
-        values += self._encode_covariates(X, rows, is_fit=False) @ self._coefficients
+        values += self._predict_effects(X, rows)
         if self._offsets is None:
             return values
         values += self._corrections[rows.series]
         return np.maximum(np.exp(values) - self._offsets[rows.series], 0)
+
+    @override
+    def advance_origin(self, history: SeriesHistory, X: pd.DataFrame) -> None:
+        start = self.history.step_count
+        self.history = history
+        rows = history.locate_rows(X)
+        is_new = (rows.steps >= start) & (rows.steps < history.step_count)
+        values = self._to_model_scale(history.values.T[start:], np.arange(len(history.values))).T
+        effects = np.zeros(values.shape)
+        effects[rows.series[is_new], rows.steps[is_new] - start] = self._predict_effects(X, rows)[
+            is_new
+        ]
+        self._trend = self._trend.advance(values - effects)
+
+    def _predict_effects(self, X: pd.DataFrame, rows: PanelRows) -> Array:
+        linear = self._encode_covariates(X, rows, is_fit=False) @ self._coefficients
+        return np.asarray(self._effects.predict(rows, self._compute_cycles(X, rows)) + linear)
 
     def _choose_log_offsets(self) -> Array | None:
         """Return what each series adds before the logarithm: more, the more often it is 0."""
@@ -389,10 +418,10 @@ class SeasonalLinear(PanelModel):
         offsets[-1] = np.median(offsets)
         return offsets
 
-    def _to_model_scale(self, y: Array, rows: PanelRows) -> Array:
+    def _to_model_scale(self, y: Array, series: Array) -> Array:
         if self._offsets is None:
             return y
-        return np.log(np.maximum(y, 0) + self._offsets[rows.series])
+        return np.log(np.maximum(y, 0) + self._offsets[series])
 
     def _compute_weights(self, target: TrainingTarget, rows: PanelRows) -> Array:
         """Return row weights under which an error on the model's scale matches the metric's."""

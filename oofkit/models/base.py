@@ -193,6 +193,10 @@ class Model:
         """
         raise NotImplementedError
 
+    def predict_after(self, X: Any, observed: Array, **options: Array) -> Array:
+        """Predict as `predict` does, given `(rows,)` labels of `X` that are NaN where unknown."""
+        return self.predict(X, **options)
+
     @contextmanager
     def limit_pilot_time(self, target: TrainingTarget) -> Iterator[None]:
         """Advance the deadline for fits on part of the rows, if one on all rows must follow."""

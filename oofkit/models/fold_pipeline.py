@@ -6,6 +6,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -157,14 +158,18 @@ class TargetModel:
             context.record_result(model, X)
             self._models.append(model)
 
-    def predict(self, X: ModelInput, base_margin: Array | None = None) -> Array:
+    def predict(
+        self, X: ModelInput, base_margin: Array | None = None, observed: Array | None = None
+    ) -> Array:
         """Return the mean over seeds, in the shape that `Model.predict` documents."""
         if self._column_indices is not None:
             X = X.take_columns(self._column_indices)
         options = {} if base_margin is None else {"base_margin": base_margin - self._offset}
+        if observed is not None and self._log_unit is not None:
+            observed = np.log1p(np.maximum(observed, 0) / self._log_unit)
         if self._base_model is not None:
-            options["base_margin"] = self._predict_margin(self._base_model, X)
-        outputs = [self._predict_checked(model, X, **options) for model in self._models]
+            options["base_margin"] = self._predict_margin(self._base_model, X, observed)
+        outputs = [self._predict_checked(model, X, observed, **options) for model in self._models]
         predictions = np.mean(outputs, axis=0, dtype=np.float64) + self._offset
         if self._log_unit is not None:
             predictions = np.expm1(np.minimum(predictions, self._max_log)) * self._log_unit
@@ -188,12 +193,17 @@ class TargetModel:
         residuals = validation.y - self._predict_checked(pilot, X_validation)
         return target.objective.fit_constant(residuals, validation.sample_weight)
 
-    def _predict_margin(self, model: Model, X: ModelInput) -> Array:
-        return self.objective.to_margin(self._predict_checked(model, X))
+    def _predict_margin(self, model: Model, X: ModelInput, observed: Array | None = None) -> Array:
+        return self.objective.to_margin(self._predict_checked(model, X, observed))
 
-    def _predict_checked(self, model: Model, X: ModelInput, **options: Array) -> Array:
+    def _predict_checked(
+        self, model: Model, X: ModelInput, observed: Array | None = None, **options: Array
+    ) -> Array:
         """Every model's output passes through here, so that none is misread as other rows."""
-        output = np.asarray(model.predict(_adapt_input(model, X), **options))
+        predict = (
+            model.predict if observed is None else partial(model.predict_after, observed=observed)
+        )
+        output = np.asarray(predict(_adapt_input(model, X), **options))
         expected_shape = (len(X), *self._output_shape)
         if output.shape == (*expected_shape, 1):
             output = output[..., 0]
@@ -343,12 +353,15 @@ class InputRows(NamedTuple):
         The task's `key_columns`, as they were before any feature step.
     base_predictions : mapping of str to ndarray of shape (rows, outputs)
         The predictions of `Candidate.base_names`, on the training scale.
+    observed : ndarray of shape (rows, targets) or None
+        The labels that new rows bring, on the training scale, with NaN where there is none.
     """
 
     table: SharedTable
     stored_indices: Array
     keys: pd.DataFrame
     base_predictions: Mapping[str, Array] = {}
+    observed: Array | None = None
 
 
 @dataclass(frozen=True)
@@ -503,6 +516,7 @@ class FoldPipeline:
             model.predict(
                 _append_encodings(X, [*map(encode_rows, fitted_encoders)]),
                 **self._get_margin(rows, indices[0], getattr(model, "objective", None)),
+                **({} if rows.observed is None else {"observed": rows.observed[:, indices[0]]}),
             )
             for indices, fitted_encoders, model in self._stages
         ]

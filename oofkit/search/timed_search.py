@@ -129,8 +129,7 @@ class TimedSearch:
             self._profile,
             self._state.trials,
             uses_gpu=self._uses_gpu,
-            # Subsampling would break a forecast's lags, and mutations would overfit its backtest.
-            allows_variants=not competition.cv_plan.is_backtest,
+            allows_variants=competition.evaluator.targets[0].allows_variants,
         )
         self._running_specs: dict[str, Candidate] = {}
         self._has_new_result = False

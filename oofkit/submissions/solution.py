@@ -154,11 +154,14 @@ class FittedSolution:
             if name not in join_names:
                 raise make_unknown_name_error("side table", name, join_names)
         parser = self.row_parser.replace_tables(sources, self.settings)
-        return parser.parse(_to_source(frame), self.dtypes, self.submission_schema, self.settings)
+        label_names = [task.name for task in self.post_processor.targets if task.reads_new_labels]
+        return parser.parse(
+            _to_source(frame), self.dtypes, self.submission_schema, self.settings, label_names
+        )
 
     def predict_rows(self, rows: NewRows) -> pa.Table:
         """Return the submission that the schema of `rows` describes."""
-        predictions = self.predictor.predict(rows.table)
+        predictions = self.predictor.predict(rows.table, rows.observed)
         metric = self.predictor.metric
         return build_submission_table(
             rows.submission_schema, metric, self.post_processor, predictions

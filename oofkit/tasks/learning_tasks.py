@@ -120,6 +120,10 @@ class LearningTask:
         The list of candidates that a search starts from.
     target_transforms : mapping
         The values of a candidate's `target_transform`.
+    allows_variants : bool
+        A search may subsample and mutate its candidates.
+    reads_new_labels : bool
+        The labels that some new rows bring inform the predictions of the others.
     """
 
     name: str
@@ -131,6 +135,8 @@ class LearningTask:
     target_transforms: ClassVar[Mapping[str, TargetTransform]] = {}
     has_positive_class: ClassVar[bool] = False
     can_forecast: ClassVar[bool] = False
+    allows_variants: ClassVar[bool] = True
+    reads_new_labels: ClassVar[bool] = False
 
     @staticmethod
     def create(

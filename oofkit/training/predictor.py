@@ -134,13 +134,14 @@ class Predictor:
             for content in filter(None, (model.modules, model.shared_pipeline, *folds)):
                 self.load_object(content)
 
-    def predict(self, table: pd.DataFrame) -> Array:
-        """Return `(rows, outputs)` probabilities or values for rows that a `RowParser` gave."""
+    def predict(self, table: pd.DataFrame, observed: Array | None = None) -> Array:
+        """Return `(rows, outputs)` probabilities or values for the fields of some `NewRows`."""
         stored_indices = np.full(len(table), -1)
         if self.stored_table is not None:
             test_indices = match_rows(table, self.stored_table.iloc[self.test_rows])
             stored_indices = np.where(test_indices < 0, -1, test_indices + self.test_rows.start)
-        rows = InputRows(table, stored_indices, table[self.key_columns])
+        observed = None if observed is None else self.metric.to_training_scale(observed)
+        rows = InputRows(table, stored_indices, table[self.key_columns], observed=observed)
         # Members and folds that have equal feature steps share their output.
         features: dict[bytes, tuple[InputRows, FeatureCache]] = {}
         predictions: dict[SavedModel, Array] = {}

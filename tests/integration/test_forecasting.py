@@ -153,6 +153,48 @@ def test_predict_in_new_process_matches_test_and_reaches_later_dates(python):
     assert np.abs(predictions[84:] / table.y[160 * 6 :] - 1).mean() < 0.06
 
 
+def test_predict_with_observed_targets_forecasts_from_the_later_origin():
+    table = make_panel(step_count=216)
+    steps, series = np.divmod(table.id, 6)
+    # Only the observed rows show that one series has fallen, and they fill a model's window.
+    walk = np.exp(np.random.default_rng(0).normal(0, 0.02, (216, 6)).cumsum(axis=0)).ravel()
+    table["y"] *= walk * np.where((series == 5) & (steps >= 150), 0.5, 1)
+    candidates = [*CANDIDATES[:3], Candidate("theta", log_target=True)]
+    candidates += map(Candidate, ["window-linear", "seasonal-naive"])
+    workspace, _ = train_models(table[steps < 160], candidates)
+    rows = table[steps >= 140].assign(y=table.y.where(steps < 209))
+    is_later = rows.y.isna().to_numpy()
+    for name in [*(candidate.name for candidate in candidates), "linear"]:
+        before = workspace.predict(rows.drop(columns="y"), name=name).y.to_numpy()
+        after = workspace.predict(rows, name=name).y.to_numpy()
+        assert (after == before)[~is_later].all(), name
+        errors = np.abs(after[is_later] / table.y[steps >= 209] - 1)
+        assert errors.mean() < 0.1, name
+        errors_before = np.abs(before[is_later] / table.y[steps >= 209] - 1)
+        assert errors[series == 5].mean() < 0.3 * errors_before[series == 5].mean(), name
+
+
+def test_predict_with_targets_up_to_different_steps_uses_each_series_own():
+    table = make_panel(step_count=180)
+    steps, series = np.divmod(table.id, 6)
+    workspace, _ = train_models(table[steps < 160], ["seasonal-naive"], metric="rmsle")
+    origins = np.array([145, 150, 160, 160, 165, 170])[series]
+    rows = table.assign(y=table.y.where(steps <= origins))[steps <= origins + 7]
+    predictions = workspace.predict(rows[::-1], name="seasonal-naive").y.to_numpy()[::-1]
+    assert predictions[rows.y.isna()] == pytest.approx(table.y[rows.id[rows.y.isna()] - 42])
+
+
+def test_predict_with_observed_counts_reads_their_absent_rows_as_zeros():
+    table = make_panel(step_count=174)
+    steps = table.id // 6
+    table["y"] = np.random.default_rng(0).poisson(1, len(table))
+    is_listed = (table.y > 0) | steps.between(146, 159)
+    workspace, _ = train_models(table[is_listed & (steps < 160)], [Candidate("seasonal-naive")])
+    rows = table.assign(y=table.y.where(steps < 167))[(table.y > 0) | (steps >= 167)]
+    predictions = workspace.predict(rows, name="seasonal-naive").y
+    assert predictions[-42:].tolist() == table.y[-84:-42].tolist()
+
+
 def test_seasonal_model_outside_a_forecast_is_refused():
     with pytest.raises(OofkitError, match="needs a forecasting competition"):
         make_workspace("regression").train("seasonal-linear")
