@@ -3,21 +3,19 @@
 import importlib
 import pkgutil
 
-from oofkit.ensembles.base import ENSEMBLERS, Ensembler, FittedEnsembler, register_ensembler
-from oofkit.ensembles.blending import Blend
+from oofkit.ensembles.base import ENSEMBLERS, Blend, Ensembler, FittedEnsembler, register_ensembler
 from oofkit.ensembles.cross_fitting import (
     EnsembleTree,
     FittedEnsemble,
     cross_fit_ensemble,
     fit_ensemble,
 )
-from oofkit.ensembles.estimator_stacking import EstimatorStack
 from oofkit.ensembles.functional import Ensemble, blend, hill_climb, linear_stack, xgboost_stack
 from oofkit.ensembles.hill_climbing import HillClimbing
 from oofkit.ensembles.linear_stacking import LinearStack
+from oofkit.ensembles.model_stacking import EstimatorStack, XGBoostStack
 from oofkit.ensembles.postprocessing import PostProcessing
-from oofkit.ensembles.prediction_matrix import Link, Members, PredictionMatrix
-from oofkit.ensembles.xgboost_stacking import XGBoostStack
+from oofkit.ensembles.prediction_matrix import LinkName, Members, PredictionMatrix
 
 # An ensembler in a new module registers itself when the module is imported.
 for _module in pkgutil.iter_modules(__path__):
@@ -37,7 +35,7 @@ __all__ = [
     "FittedEnsembler",
     "HillClimbing",
     "LinearStack",
-    "Link",
+    "LinkName",
     "Members",
     "PostProcessing",
     "PredictionMatrix",

@@ -1,18 +1,15 @@
-"""The ensembler interface, its registry, and the fitted weighted sum."""
+"""The ensembler interface, its registry, and the weighted sum with given or fitted weights."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Protocol
+from itertools import repeat
+from typing import ClassVar, Protocol, override
 
 import numpy as np
 
 from oofkit.arrays import Array, subsample_rows
-from oofkit.ensembles.prediction_matrix import (
-    Link,
-    LinkedPredictions,
-    PredictionMatrix,
-    invert_link,
-)
+from oofkit.ensembles.prediction_matrix import LinkedPredictions, LinkName, PredictionMatrix
+from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.metrics import ScoringTarget
 from oofkit.tasks import BINARY_CLASS_COUNT
@@ -66,7 +63,7 @@ class WeightedSum:
         """Return the predictions on the training scale."""
         needs_clipping = self.is_probability and bool((self.weights < 0).any())
         margin = self.compute_margin(members)
-        predictions = invert_link(margin, members.link, needs_clipping=needs_clipping)
+        predictions = members.link.invert(margin, needs_clipping=needs_clipping)
         if self.levels is not None:
             return snap_to_levels(predictions, self.levels)
         if not self.smoothing:
@@ -89,8 +86,8 @@ class Ensembler:
     name: ClassVar[str]
     version: ClassVar[int] = 1
 
-    def get_link(self, target: ScoringTarget) -> Link:
-        """Return the link function that `fit` expects."""
+    def get_link(self, target: ScoringTarget) -> LinkName:
+        """Return the name of the link function that `fit` expects."""
         return getattr(self, "space", "plain")
 
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedEnsembler:
@@ -138,3 +135,31 @@ def register_ensembler[E: type[Ensembler]](ensembler_class: E) -> E:
     """Add `ensembler_class` to the registry under its `name`."""
     ENSEMBLERS[ensembler_class.name] = ensembler_class
     return ensembler_class
+
+
+@register_ensembler
+@dataclass(frozen=True, kw_only=True)
+class Blend(Ensembler):
+    """A mean on the scale of `space`, with equal weights or one weight per member."""
+
+    name = "blend"
+    weights: tuple[float, ...] | None = None
+    space: LinkName = "plain"
+
+    @override
+    def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> WeightedSum:
+        weights = np.ones(len(matrix)) if self.weights is None else np.array(self.weights, float)
+        if len(weights) != len(matrix) or not 0 < weights.sum() < np.inf:
+            raise OofkitError(
+                f"weights must be {len(matrix)} numbers, one per member, with a positive sum; "
+                f"got {self.weights}."
+            )
+        is_probability = bool(weights.min() < 0) and matrix.contains_probabilities(target)
+        return WeightedSum(weights / weights.sum(), is_probability=is_probability)
+
+    @override
+    def fit_splits(
+        self, matrix: PredictionMatrix, target: ScoringTarget, splits: Sequence[CVSplit]
+    ) -> Iterator[WeightedSum]:
+        # `fit` reads no labels.
+        return repeat(self.fit(matrix, target), len(splits))

@@ -1,22 +1,21 @@
 """Fit any ensembler on every target, and predict each fold from its training folds."""
 
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from oofkit.arrays import Array
 from oofkit.ensembles.base import Ensembler, FittedEnsembler, WeightedSum
+from oofkit.ensembles.parallel import map_in_threads
 from oofkit.ensembles.prediction_matrix import (
     LazyPredictions,
     Link,
     Members,
     PredictionMatrix,
-    RankTransform,
-    stack_predictions,
-    validate_link,
+    compute_large_offset,
 )
 from oofkit.errors import OofkitError
 from oofkit.evaluation import Evaluator
@@ -24,22 +23,22 @@ from oofkit.metrics import Metric
 from oofkit.progress import ProgressCallback
 from oofkit.tasks import LearningTask
 
+# Above this size, memory bandwidth limits the speed, and single precision halves the traffic.
+MAX_FLOAT64_ELEMENTS = 2_000_000
+
 
 @dataclass(frozen=True)
 class _FittedTarget:
     schema: LearningTask
     fitted: FittedEnsembler
     link: Link
-    rank_transforms: dict[int, RankTransform]
 
     def predict(self, members: Members, metric: Metric) -> Array:
         def load_member(member_index: int) -> Array:
             predictions = members.load(member_index)[:, self.schema.output_columns]
             return metric.to_training_scale(np.asarray(predictions, np.float64))
 
-        return self.fitted.predict(
-            LazyPredictions(load_member, self.link, self.rank_transforms, members.features)
-        )
+        return self.fitted.predict(LazyPredictions(load_member, self.link, members.features))
 
 
 @dataclass(frozen=True)
@@ -85,10 +84,13 @@ class FittedEnsemble:
 
 def fit_ensemble(ensembler: Ensembler, members: Members, evaluator: Evaluator) -> FittedEnsemble:
     """Fit `ensembler` on each target's scored rows of the members' OOF predictions."""
-    targets = [
-        _TargetProblem(ensembler, members, evaluator, target_index).fit()
-        for target_index in range(len(evaluator.targets))
-    ]
+    targets = []
+    for index, target in enumerate(evaluator.scoring_targets):
+        matrix = _stack_members(ensembler, members, evaluator, index)
+        targets.append(
+            _FittedTarget(evaluator.targets[index], ensembler.fit(matrix, target), matrix.link)
+        )
+        del matrix  # Frees this target's matrix before the next is allocated.
     return FittedEnsemble(ensembler, targets)
 
 
@@ -113,7 +115,7 @@ def cross_fit_ensemble(
     fitted : FittedEnsemble, optional
         The fit on all folds, if the caller has it already.
     on_progress : callable, optional
-        Called before each fold.
+        Called after each fold.
 
     Returns
     -------
@@ -122,65 +124,52 @@ def cross_fit_ensemble(
     fitted : FittedEnsemble
         The fit on all folds, for new rows.
     """
-    target_count = len(evaluator.targets)
-    output_count = sum(schema.output_count for schema in evaluator.targets)
-    oof = np.full((len(evaluator.y), output_count), np.nan)
-    fitted_targets = []
-
-    def report_progress(target_index: int, fraction: float) -> None:
-        if on_progress is not None:
-            on_progress(ensembler.name, target_index + fraction, target_count)
-
-    for target_index, schema in enumerate(evaluator.targets):
-        problem = _TargetProblem(ensembler, members, evaluator, target_index)
-        is_scored = evaluator.get_scored_mask(target_index)
-        predictions = problem.predict_oof(partial(report_progress, target_index))
-        oof[is_scored, schema.output_columns] = predictions
-        fitted_targets.append(problem.fit() if fitted is None else fitted.targets[target_index])
+    oof = np.full((len(evaluator.y), sum(task.output_count for task in evaluator.targets)), np.nan)
+    fitted_targets = list(fitted.targets) if fitted else []
+    for index, task in enumerate(evaluator.targets):
+        target = evaluator.scoring_targets[index]
+        matrix = _stack_members(ensembler, members, evaluator, index)
+        is_scored = evaluator.get_scored_mask(index)
+        scored_rows = np.flatnonzero(is_scored)
+        splits = list(evaluator.get_scored_plan(index))
+        for split_index, fit in enumerate(ensembler.fit_splits(matrix, target, splits)):
+            rows = splits[split_index].validation_indices
+            oof[scored_rows[rows], task.output_columns] = fit.predict(matrix)[rows]
+            if on_progress:
+                progress = index + (split_index + 1) / (len(splits) + 1)
+                on_progress(ensembler.name, progress, len(evaluator.targets))
+        if not fitted:
+            fitted_targets.append(_FittedTarget(task, ensembler.fit(matrix, target), matrix.link))
         # A row without this target's label is never scored, so any fit may predict it.
         if (is_unlabeled := evaluator.oof_mask & ~is_scored).any():
-            predictions = fitted_targets[-1].predict(members.take(is_unlabeled), evaluator.metric)
-            oof[is_unlabeled, schema.output_columns] = predictions
-        del problem  # Frees this target's matrix before the next is allocated.
+            predictions = fitted_targets[index].predict(
+                members.take(is_unlabeled), evaluator.metric
+            )
+            oof[is_unlabeled, task.output_columns] = predictions
+        del matrix
     return oof, FittedEnsemble(ensembler, fitted_targets)
 
 
-class _TargetProblem:
-    """One target's prediction matrix and labels, over its scored rows."""
+def _stack_members(
+    ensembler: Ensembler, members: Members, evaluator: Evaluator, target_index: int
+) -> PredictionMatrix:
+    """Return the matrix of one target's scored rows, holding one member per thread at a time."""
+    target = evaluator.scoring_targets[target_index]
+    link = Link.create(ensembler.get_link(target), target)
+    shape = (members.count, len(target.y), *target.objective.output_shape)
+    is_large = math.prod(shape) > MAX_FLOAT64_ELEMENTS
+    values = np.empty(
+        shape, np.float32 if is_large and not compute_large_offset(target.y) else float
+    )
 
-    def __init__(
-        self, ensembler: Ensembler, members: Members, evaluator: Evaluator, target_index: int
-    ) -> None:
-        self.ensembler = ensembler
-        self.schema = evaluator.targets[target_index]
-        self.target = evaluator.scoring_targets[target_index]
-        self.cv_plan = evaluator.get_scored_plan(target_index)
-        link = ensembler.get_link(self.target)
-        validate_link(link, self.target)
-        values, self.rank_transforms = stack_predictions(
-            lambda index: evaluator.select_oof(members.load(index), target_index),
-            members.count,
-            link,
-            self.target,
-        )
-        features = members.features
-        if features is not None:
-            features = features[evaluator.get_scored_mask(target_index)]
-        self.matrix = PredictionMatrix(values, link, features, self.cv_plan)
+    def fill_member(index: int) -> None:
+        predictions = evaluator.select_oof(members.load(index), target_index)
+        values[index] = link.fit_transform(predictions, index)
 
-    def fit(self) -> _FittedTarget:
-        fitted = self.ensembler.fit(self.matrix, self.target)
-        return _FittedTarget(self.schema, fitted, self.matrix.link, self.rank_transforms)
-
-    def predict_oof(self, report_progress: Callable[[float], None]) -> Array:
-        predictions = np.empty(self.matrix.values.shape[1:])
-        splits = list(self.cv_plan)
-        fits = self.ensembler.fit_splits(self.matrix, self.target, splits)
-        for split_index, split in enumerate(splits):
-            report_progress(split_index / len(splits))
-            indices = split.validation_indices
-            predictions[indices] = next(fits).predict(self.matrix)[indices]
-        return predictions
+    map_in_threads(fill_member, range(members.count), values.size)
+    is_scored = evaluator.get_scored_mask(target_index)
+    features = None if members.features is None else members.features[is_scored]
+    return PredictionMatrix(values, link, features, evaluator.get_scored_plan(target_index))
 
 
 @dataclass(frozen=True)

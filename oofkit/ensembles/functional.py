@@ -8,14 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from oofkit.arrays import Array
-from oofkit.ensembles.base import Ensembler
-from oofkit.ensembles.blending import Blend
+from oofkit.arrays import Array, squeeze_outputs
+from oofkit.ensembles.base import Blend, Ensembler
 from oofkit.ensembles.cross_fitting import FittedEnsemble, cross_fit_ensemble, fit_ensemble
 from oofkit.ensembles.hill_climbing import HillClimbing
 from oofkit.ensembles.linear_stacking import LinearStack
-from oofkit.ensembles.prediction_matrix import Link, Members, is_probability_range, validate_link
-from oofkit.ensembles.xgboost_stacking import XGBoostStack
+from oofkit.ensembles.model_stacking import XGBoostStack
+from oofkit.ensembles.prediction_matrix import Link, LinkName, Members
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan, Evaluator, Score
 from oofkit.metrics import Metric, find_metric
@@ -45,7 +44,13 @@ def create_evaluator(
     targets: list[LearningTask] = []
     encoded_columns = np.empty((labels[0:1].size, row_count))
     for index, column in enumerate(labels.reshape(row_count, -1).T):
-        classes, encoded_columns[index] = _encode_target(column, metric)
+        classes, encoded_columns[index] = LearningTask.encode_array(
+            column, metric.prediction_type, metric.name
+        )
+        if metric.is_logarithmic and column.min() < 0:
+            raise OofkitError(f"{metric.name} takes logarithms, but y holds negative values.")
+        if len(classes) == 1 or (metric.is_binary_only and len(classes) > BINARY_CLASS_COUNT):
+            raise OofkitError(f"{metric.name} cannot score the {len(classes)} class(es) of y.")
         targets.append(metric.create_task("y", classes))
     for name, values in (("sample_weight", sample_weight), ("folds", folds)):
         if values is not None and np.shape(values) != (row_count,):
@@ -79,24 +84,16 @@ def _has_missing_values(labels: Array) -> bool:
     return labels.dtype.kind == "f" and not np.isfinite(labels).all()
 
 
-def _encode_target(column: Array, metric: Metric) -> tuple[tuple[str, ...], Array]:
-    if metric.prediction_type in ("value", "level"):
-        if column.dtype.kind not in "biuf":
-            raise OofkitError(f"{metric.name} scores numbers, but y holds strings.")
-        if metric.is_logarithmic and column.min() < 0:
-            raise OofkitError(f"{metric.name} takes logarithms, but y holds negative values.")
-        return (), column
-    classes = np.unique(column)
-    is_binary = len(classes) == BINARY_CLASS_COUNT
-    if len(classes) == 1 or (metric.is_binary_only and not is_binary):
-        raise OofkitError(f"{metric.name} cannot score the {len(classes)} class(es) of y.")
-    return tuple(map(str, classes)), classes.searchsorted(column)
-
-
-def validate_predictions(
-    predictions: NamedPredictions, evaluator: Evaluator, link: Link, row_count: int | None = None
-) -> dict[str, Array]:
-    """Return each prediction set as a finite `(rows, outputs)` float array."""
+def create_members(
+    predictions: NamedPredictions,
+    features: ArrayLike | None,
+    ensembler: Ensembler,
+    evaluator: Evaluator,
+    row_count: int | None = None,
+) -> Members:
+    """Validate the arguments, and return each prediction set as a `(rows, outputs)` float array."""
+    target = evaluator.scoring_targets[0]
+    link = Link.create(ensembler.get_link(target), target)
     if not hasattr(predictions, "items") or not len(list(predictions)):
         raise OofkitError(
             "Predictions must be a non-empty dict of name -> array, or a DataFrame; "
@@ -118,42 +115,21 @@ def validate_predictions(
         if array.shape != (expected_shape := (row_count, output_count)):
             raise OofkitError(f"{name!r} has shape {np.shape(values)}; expected {expected_shape}.")
         arrays[name] = array if array.dtype in (np.float32, np.float64) else array.astype(float)
-    accepts_any_scale = evaluator.metric.is_rank_based and link != "logit"
-    has_probabilities = evaluator.targets[0].objective.link == "logit"
-    _validate_ranges(arrays, needs_probabilities=has_probabilities and not accepts_any_scale)
-    return arrays
-
-
-def _validate_ranges(arrays: dict[str, Array], *, needs_probabilities: bool) -> None:
-    ranges = {name: (values.min(), values.max()) for name, values in arrays.items()}
-    if names := [repr(name) for name, bounds in ranges.items() if not np.isfinite(bounds).all()]:
+    ranges = {repr(name): (values.min(), values.max()) for name, values in arrays.items()}
+    if names := [name for name, bounds in ranges.items() if not np.isfinite(bounds).all()]:
         raise OofkitError(
             f"There are missing values or infinities in {format_list(names)}. Drop those rows."
         )
-    for name, (min_value, max_value) in ranges.items():
-        if needs_probabilities and not is_probability_range(min_value, max_value):
-            raise OofkitError(
-                f"{name!r} ranges from {min_value:.3g} to {max_value:.3g}; expected probabilities."
-            )
-
-
-def validate_features(
-    features: ArrayLike | None, row_count: int, fitted_features: Array | None = None
-) -> Array | None:
-    """Return `features` as a `(row_count, columns)` array, as wide as `fitted_features`."""
-    if features is None:
-        return None
+    if link.needs_probabilities or not target.metric.is_rank_based:
+        for name, bounds in ranges.items():
+            target.objective.validate_range(name, *bounds)
     try:
-        X = np.asarray(features, np.float32)
+        X = None if features is None else np.asarray(features, np.float32)
     except ValueError, TypeError:
         raise OofkitError("features must be numeric. Encode string columns first.") from None
-    if X.ndim != MATRIX_NDIM or len(X) != row_count:
+    if X is not None and (X.ndim != MATRIX_NDIM or len(X) != row_count):
         raise OofkitError(f"features must be a table of {row_count:,} rows; got shape {X.shape}.")
-    if fitted_features is not None and X.shape[1] != fitted_features.shape[1]:
-        raise OofkitError(
-            f"features must have the {fitted_features.shape[1]} fitted columns; got {X.shape[1]}."
-        )
-    return X
+    return Members(len(arrays), list(arrays.values()).__getitem__, X)
 
 
 @dataclass(frozen=True, repr=False)
@@ -194,13 +170,15 @@ class Ensemble:
         if (features is None) != (self._members.features is None):
             raise OofkitError("Pass `features` to both the fit and `predict`, or to neither.")
         metric = self._evaluator.metric
-        link = self._fitted.ensembler.get_link(self._evaluator.scoring_targets[0])
         predictions = {name: test[name] for name in self.weights}
-        arrays = list(validate_predictions(predictions, self._evaluator, link).values())
-        X = validate_features(features, len(arrays[0]), self._members.features)
-        members = Members(len(arrays), arrays.__getitem__, X)
+        members = create_members(predictions, features, self._fitted.ensembler, self._evaluator)
+        widths = [X.shape[1] for X in (self._members.features, members.features) if X is not None]
+        if len(set(widths)) > 1:
+            raise OofkitError(
+                f"features must have the {widths[0]} fitted columns; got {widths[1]}."
+            )
         result = metric.from_training_scale(self._fitted.predict(members, metric))
-        return result[:, 0] if result.shape[1] == 1 else result
+        return squeeze_outputs(result)
 
     @cached_property
     def held_out(self) -> Score:
@@ -229,7 +207,7 @@ def hill_climb(
     metric: str | Metric,
     steps: int = 100,
     negative: bool = False,
-    space: Link = "plain",
+    space: LinkName = "plain",
     stop_early: bool = False,
     sample_weight: ArrayLike | None = None,
     folds: ArrayLike | None = None,
@@ -281,7 +259,7 @@ def blend(
     *,
     metric: str | Metric,
     weights: Mapping[str, float] | None = None,
-    space: Link = "plain",
+    space: LinkName = "plain",
     sample_weight: ArrayLike | None = None,
     folds: ArrayLike | None = None,
 ) -> Ensemble:
@@ -378,11 +356,7 @@ def _fit_arrays(
     evaluator: Evaluator,
     features: ArrayLike | None = None,
 ) -> Ensemble:
-    link = ensembler.get_link(evaluator.scoring_targets[0])
-    validate_link(link, evaluator.scoring_targets[0])
-    arrays = validate_predictions(oof, evaluator, link, len(evaluator.y))
-    X = validate_features(features, len(evaluator.y))
-    members = Members(len(arrays), list(arrays.values()).__getitem__, X)
+    members = create_members(oof, features, ensembler, evaluator, len(evaluator.y))
     fitted = fit_ensemble(ensembler, members, evaluator)
     predictions = fitted.predict(members, evaluator.metric)
     scorer = evaluator.label_set_evaluator or evaluator
@@ -390,5 +364,5 @@ def _fit_arrays(
         target.score_in_sample(predictions[:, schema.output_columns])
         for schema, target in zip(scorer.targets, scorer.scoring_targets, strict=True)
     ]
-    weights = dict(zip(arrays, fitted.weights.tolist(), strict=True))
+    weights = dict(zip(oof, fitted.weights.tolist(), strict=True))
     return Ensemble(weights, float(np.mean(scores)), fitted, evaluator, members)

@@ -15,11 +15,10 @@ from oofkit.ensembles.parallel import (
     map_in_threads,
     sum_in_threads,
 )
-from oofkit.ensembles.prediction_matrix import Link, PredictionMatrix, invert_link
+from oofkit.ensembles.prediction_matrix import LinkName, PredictionMatrix
 from oofkit.errors import OofkitError
 from oofkit.evaluation import CVSplit
 from oofkit.metrics import METRICS, DecisionRule, DerivativeFunction, ScoringTarget
-from oofkit.metrics.decision_rules import DEFAULT_THRESHOLD
 
 # Computing and scoring a weighted sum reads each element at least this many times.
 PASSES_PER_STEP = 4
@@ -49,7 +48,7 @@ class EnsembleObjective:
     def __init__(
         self, matrix: PredictionMatrix, target: ScoringTarget, *, allows_negative: bool
     ) -> None:
-        if target.metric.prediction_type == "value":
+        if target.y.dtype.kind == "f" and not target.metric.rule_fitter:  # Levels stay exact.
             target = replace(target, y=target.y_true.astype(matrix.values.dtype))
         self.matrix = matrix
         self.target = target
@@ -58,8 +57,9 @@ class EnsembleObjective:
         # One rule serves every step, because a refit per step would cost a hundred times more.
         self._decision_rule: DecisionRule = np.asarray
         if target.metric.rule_fitter is not None:
-            mean = matrix.compute_weighted_sum(np.full(len(matrix), 1 / len(matrix)))
-            self._decision_rule = target.fit_decision_rule(invert_link(mean, matrix.link))
+            self._decision_rule = target.fit_decision_rule(
+                matrix.link.invert(matrix.compute_mean())
+            )
 
     def compute_loss(self, weighted_sum: Array, rows: Array | slice | None = None) -> float:
         """Return the loss of `weighted_sum` on `rows`, or infinity where it is undefined."""
@@ -67,9 +67,7 @@ class EnsembleObjective:
         if rows is not None:
             target = target.take(rows)
             weighted_sum = weighted_sum[rows]
-        predictions = invert_link(
-            weighted_sum, self.matrix.link, needs_clipping=self.needs_clipping
-        )
+        predictions = self.matrix.link.invert(weighted_sum, needs_clipping=self.needs_clipping)
         loss = target.compute_loss(self._decision_rule(predictions))
         return np.inf if np.isnan(loss) else loss
 
@@ -176,8 +174,7 @@ class AccuracyStepEvaluator(ExactStepEvaluator):
         """Return the margins of `pairs`, for one member or for a block of members."""
         matrix = self.objective.matrix
         if matrix.output_count == 1:
-            threshold = 0.0 if matrix.link == "logit" else DEFAULT_THRESHOLD
-            return (flat_values[..., pairs] - threshold) * self._signs.ravel()[pairs]
+            return (flat_values[..., pairs] - matrix.link.threshold) * self._signs.ravel()[pairs]
         true_values = flat_values.take(self._true_indices.ravel()[pairs], axis=-1)
         return true_values - flat_values.take(self._competing_indices.ravel()[pairs], axis=-1)
 
@@ -290,13 +287,14 @@ class QuadraticStepEvaluator:
         """Rebuild the quadratic model around `weights`, and return their weighted sum."""
         matrix = self.objective.matrix
         weighted_sum = matrix.compute_weighted_sum(weights)
-        gradient, hessian_diagonal = self._compute_derivatives(weighted_sum)
+        target = self.objective.target
+        gradient, hessian_diagonal = self._derivatives(target.y, weighted_sum, target.sample_weight)
         gradient = gradient.astype(weighted_sum.dtype, copy=False).ravel()
         sample_values = self._sample_values.reshape(len(matrix), -1)
         sample_sum = weighted_sum[self._sample_rows].ravel()
         row_scales = np.sqrt(hessian_diagonal[self._sample_rows].ravel(), dtype=weighted_sum.dtype)
         basis = gradient if self._is_exact else self._make_invariant_basis(sample_sum, row_scales)
-        needs_scaling = not self._is_exact or self.objective.target.sample_weight is not None
+        needs_scaling = not self._is_exact or target.sample_weight is not None
 
         def compute_chunk_products(chunk: slice) -> Array:
             # Differences from the sum retain the digits that distinguish similar members.
@@ -331,16 +329,6 @@ class QuadraticStepEvaluator:
         basis = np.linalg.qr(polynomials * row_scales[:, None]).Q
         return (basis * row_scales[:, None]).astype(weighted_sum.dtype)
 
-    def _compute_derivatives(self, weighted_sum: Array) -> tuple[Array, Array]:
-        target = self.objective.target
-        if not self.objective.needs_clipping or self.objective.matrix.link != "plain":
-            return self._derivatives(target.y_true, weighted_sum, target.sample_weight)
-        # A small step changes nothing where the sum is clipped.
-        clipped = weighted_sum.clip(0, 1)
-        is_interior = clipped == weighted_sum
-        gradient, hessian = self._derivatives(target.y_true, clipped, target.sample_weight)
-        return gradient * is_interior, hessian * is_interior
-
     def _estimate_losses(self, weights: Array, step_sizes: Array) -> Array:
         estimates = []
         for step_size in step_sizes.tolist():
@@ -360,7 +348,7 @@ def create_step_evaluator(
     matrix = objective.matrix
     if metric.is_accuracy and not objective.allows_negative:
         return AccuracyStepEvaluator(objective)
-    derivatives = metric.logit_derivatives if matrix.link == "logit" else metric.derivatives
+    derivatives = matrix.link.get_derivatives(metric, needs_clipping=objective.needs_clipping)
     is_small = matrix.values.size + CALL_OVERHEAD_ELEMENTS * len(matrix) <= MAX_EXACT_ELEMENTS
     if derivatives is None or (is_small and not metric.is_quadratic):
         return ExactStepEvaluator(objective)
@@ -386,7 +374,7 @@ class HillClimbing(Ensembler):
     steps: int = 100
     negative: bool = False
     stop_early: bool = False
-    space: Link = "plain"
+    space: LinkName = "plain"
 
     def __post_init__(self) -> None:
         if not 1 <= self.steps <= MAX_STEPS:

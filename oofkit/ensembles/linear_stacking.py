@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
-from typing import NamedTuple, Self, override
+from typing import Self, override
 
 import numpy as np
 
@@ -19,9 +19,9 @@ from oofkit.ensembles.parallel import (
     map_in_threads,
     sum_in_threads,
 )
-from oofkit.ensembles.prediction_matrix import Link, PredictionMatrix
+from oofkit.ensembles.prediction_matrix import LinkName, PredictionMatrix
 from oofkit.metrics import ScoringTarget
-from oofkit.tasks import ClassObjective, Logistic, Quantile, Softmax, SquaredError, ValueObjective
+from oofkit.tasks import ClassObjective, Quantile, SquaredError
 
 # Multiples of the curvature along the differences between members.
 PENALTIES = np.logspace(1, -4, 11)
@@ -81,7 +81,7 @@ MIN_ROWS_PER_LEVEL = 10  # With fewer, a row would gain from snapping to its own
 
 @dataclass(frozen=True)
 class QuadraticModel:
-    """The second-order expansion of each inner fold's loss.
+    """The second-order expansion of each inner fold's loss of values.
 
     Attributes
     ----------
@@ -93,8 +93,6 @@ class QuadraticModel:
         Each inner fold's derivatives at `center`.
     member_count : int
         Number of weights.
-    is_logistic : bool
-        The loss is a negative log-likelihood of classes, whose scale the weights calibrate.
     dispersion : float
         The divisor that makes the loss at `center` a negative log-likelihood.
     """
@@ -104,7 +102,6 @@ class QuadraticModel:
     gradients: Array
     hessians: Array
     member_count: int
-    is_logistic: bool
     dispersion: float
 
     def select_penalties(self, *, is_non_negative: bool) -> tuple[Array, float]:
@@ -118,16 +115,7 @@ class QuadraticModel:
         is_multiclass = len(self.center) > self.member_count + 1
         candidates = np.full((len(grid), len(self.center)), CLASS_BIAS_PENALTY * is_multiclass)
         candidates[:, : self.member_count] = unit * grid[:, None]
-        if self.is_logistic:
-            # An underconfident member needs a large weight, so its penalty is lower.
-            scales = (block.diagonal() / max(curvature, MIN_CURVATURE)).clip(MIN_PENALTY_SCALE, 1)
-            candidates[:, : self.member_count] += MIN_LOGISTIC_PENALTY
-            candidates[:, : self.member_count] *= scales
-        else:
-            best_fit = self._solve_path(gradient, hessian, candidates[-1:], is_non_negative=False)
-            change = self._estimate_changes(best_fit, gradient, hessian)[0] / (self.loss or 1)
-            dispersion = self.dispersion * max(1 + change, 0)
-            candidates[:, : self.member_count] += MIN_REGRESSION_PENALTY * dispersion
+        self._add_weight_prior(candidates, gradient, hessian)
         solve_path = partial(
             self._solve_path, penalties=candidates, is_non_negative=is_non_negative
         )
@@ -140,15 +128,24 @@ class QuadraticModel:
         losses = np.sum(
             map_in_threads(validate_path, folds, self.hessians.size * len(grid)), axis=0
         )
-        if self.is_logistic:
-            changes = self._estimate_changes(solve_path(gradient, hessian), gradient, hessian)
-            losses[changes > max(MAX_LOSS_INCREASE * self.loss, changes.min())] = np.inf
+        losses[self._find_untrusted(lambda: solve_path(gradient, hessian))] = np.inf
         return candidates[losses.argmin()], float(losses.min())
 
     def minimize_loss(self, penalties: Array, *, is_non_negative: bool) -> Array:
         """Return the parameters that minimize the penalized model of all inner folds."""
         derivatives = (self.gradients.sum(axis=0), self.hessians.sum(axis=0))
         return self._solve_path(*derivatives, penalties[None], is_non_negative=is_non_negative)[0]
+
+    def _add_weight_prior(self, penalties: Array, gradient: Array, hessian: Array) -> None:
+        """Add the prior on the weights to each row of `penalties`, of which the last is least."""
+        best_fit = self._solve_path(gradient, hessian, penalties[-1:], is_non_negative=False)
+        change = self._estimate_changes(best_fit, gradient, hessian)[0] / (self.loss or 1)
+        dispersion = self.dispersion * max(1 + change, 0)
+        penalties[:, : self.member_count] += MIN_REGRESSION_PENALTY * dispersion
+
+    def _find_untrusted(self, solve_path: Callable[[], Array]) -> Array | list[int]:
+        """Return an indexer of the solutions at which the expansion is not trusted."""
+        return []
 
     def _estimate_changes(self, solutions: Array, gradient: Array, hessian: Array) -> Array:
         steps = solutions - self.center
@@ -172,6 +169,24 @@ class QuadraticModel:
         return np.array(solutions[1:])
 
 
+class LogisticModel(QuadraticModel):
+    """The expansion of a negative log-likelihood of classes, whose scale the weights calibrate."""
+
+    @override
+    def _add_weight_prior(self, penalties: Array, gradient: Array, hessian: Array) -> None:
+        # An underconfident member needs a large weight, so its penalty is lower.
+        curvatures = hessian.diagonal()[: self.member_count]
+        scales = (curvatures / max(curvatures.mean(), MIN_CURVATURE)).clip(MIN_PENALTY_SCALE, 1)
+        penalties[:, : self.member_count] += MIN_LOGISTIC_PENALTY
+        penalties[:, : self.member_count] *= scales
+
+    @override
+    def _find_untrusted(self, solve_path: Callable[[], Array]) -> Array:
+        derivatives = (self.gradients.sum(axis=0), self.hessians.sum(axis=0))
+        changes = self._estimate_changes(solve_path(), *derivatives)
+        return changes > max(MAX_LOSS_INCREASE * self.loss, changes.min())
+
+
 def _solve_non_negative(
     system: Array, right_side: Array, is_bounded: Array, is_active: Array
 ) -> Array:
@@ -191,24 +206,21 @@ def _solve_non_negative(
     return solution
 
 
-def calibrate_stack(
-    stack: WeightedSum, matrix: PredictionMatrix, target: ScoringTarget
-) -> WeightedSum:
+def calibrate_stack(stack: WeightedSum, problem: StackObjective) -> WeightedSum:
     """Optimize the metric over a scale, a shift and a mixture with hill climbing's weights.
 
     The few parameters need only values of the metric, so a custom metric is optimized too.
     """
-    max_rows = min(MAX_CALIBRATION_ROWS, MAX_CALIBRATION_ELEMENTS // matrix.output_count)
-    describe_shifts = target.objective.select(_SHIFT_SPACES, "Calibration")
-    lowest_label = float(target.y.min())
-    indices = np.arange(matrix.row_count)[subsample_rows(matrix.row_count, max_rows)]
-    matrix = matrix.take(indices)
-    target = target.take(indices)
+    max_rows = min(MAX_CALIBRATION_ROWS, MAX_CALIBRATION_ELEMENTS // problem.matrix.output_count)
+    row_count = problem.matrix.row_count
+    indices = np.arange(row_count)[subsample_rows(row_count, max_rows)]
+    matrix = problem.matrix.take(indices)
+    target = problem.target.take(indices)
     objective = EnsembleObjective(matrix, target, allows_negative=False)
     climb_weights = _climb_best_members(objective)
     stack_margin = stack.compute_margin(matrix)
     climb_margin = matrix.compute_weighted_sum(climb_weights)
-    pivot, shift_directions, min_value = describe_shifts(stack_margin, target, lowest_label)
+    pivot, shift_directions, min_value = problem.describe_shifts(stack_margin, target.y)
 
     def decode_params(params: Array) -> tuple[float, float, Array]:
         """Return the coefficients of the stack and of hill climbing, and the bias."""
@@ -262,47 +274,12 @@ def _climb_best_members(objective: EnsembleObjective) -> Array:
     return weights
 
 
-class _ShiftSpace(NamedTuple):
-    """The margin that scaling keeps, the `(directions, outputs)` shifts, and a lower bound."""
-
-    pivot: float
-    directions: Array
-    min_value: float = -np.inf
-
-
-def _get_value_shifts(margin: Array, target: ScoringTarget, lowest_label: float) -> _ShiftSpace:
-    # Metrics of a non-negative target are often undefined below zero.
-    min_value = lowest_label / 2 if lowest_label >= 0 else -np.inf
-    directions = np.array([[np.abs(margin - target.y).mean()]])
-    return _ShiftSpace(float(np.median(margin)), directions, min_value)
-
-
-def _get_class_shifts(margin: Array, target: ScoringTarget, _: float) -> _ShiftSpace:
-    class_count = margin.shape[1]
-    # This direction reweights the class priors, as class-balanced metrics require.
-    directions = -np.log(np.bincount(target.y, minlength=class_count).clip(1))[None]
-    directions -= directions.mean()
-    if class_count <= MAX_SHIFTED_CLASSES:
-        directions = np.vstack([directions, np.eye(class_count)[1:]])
-    return _ShiftSpace(0, directions)
-
-
-_SHIFT_SPACES: dict[type, Callable[[Array, ScoringTarget, float], _ShiftSpace]] = {
-    ValueObjective: _get_value_shifts,
-    Logistic: lambda *_: _ShiftSpace(0, np.ones((1, 1))),
-    Softmax: _get_class_shifts,
-}
-
-
-# Differences between a member's folds, from which a level-2 model could read the labels.
-#
-# A member's mean prediction in a fold is learned from the other folds, so it decreases with that
-# fold's mean label. A stack that learns this relation gains in cross-validation and loses on test.
-
-
 @dataclass(frozen=True)
 class FoldEffects:
-    """Each member's mean in each fold, less its overall mean.
+    """Each member's mean in each fold, less its overall mean, from which labels could be read.
+
+    A member's mean prediction in a fold is learned from the other folds, so it decreases with that
+    fold's mean label. A stack that learns this gains in cross-validation and loses on test.
 
     Attributes
     ----------
@@ -336,9 +313,10 @@ class FoldEffects:
         """Return the `(members, outputs)` effects of one row's fold."""
         return self.effects[:, self.fold_ids[row_index]]
 
-    def get_column_effects(self, member_indices: Array) -> Array:
-        """Return the `(rows, members * outputs)` effects of the members at `member_indices`."""
-        return np.hstack(list(self.effects[member_indices]))[self.fold_ids]
+    def correct_columns(self, X: Array, member_indices: Array) -> None:
+        """Remove the effects from the first columns of `X`, which hold these members' outputs."""
+        effects = np.hstack(list(self.effects[member_indices]))
+        X[:, : effects.shape[1]] -= effects[self.fold_ids]
 
     def correct_margin(self, margin: Array, weights: Array) -> Array:
         """Replace the effects in a weighted sum with the median member's, which has no weight."""
@@ -362,27 +340,74 @@ class Iterate:
 class StackObjective:
     """The loss as a function of the members' weights, followed by one bias per output.
 
-    The weights multiply the members' predictions without their `FoldEffects`.
+    The weights multiply the members' predictions without their `FoldEffects`. This class is for
+    the squared error, and `STACK_OBJECTIVES` has those of the other losses.
     """
+
+    model_class = QuadraticModel
 
     def __init__(self, matrix: PredictionMatrix, target: ScoringTarget) -> None:
         self.matrix = matrix
         self.target = target
-        self.is_quadratic = target.objective.is_quadratic
-        self._center = target.objective.compute_center(target.y)
+        self._center = self._compute_center()
         self._row_weights = target.compute_training_weights()
         self._fold_effects = FoldEffects.estimate(matrix, self._row_weights)
         self._chunk_rows = max(GRAM_CHUNK_ELEMENTS // matrix.output_count, MIN_CHUNK_ROWS)
         self._hessian_rows = max(HESSIAN_ROWS_PER_MEMBER * len(matrix), MIN_HESSIAN_ROWS)
         # A squared loss needs one Hessian, and then only an exact one gives its minimum.
-        self.samples_hessians = matrix.row_count > self._hessian_rows and not self.is_quadratic
+        is_large = matrix.row_count > self._hessian_rows
+        self.samples_hessians = is_large and not target.objective.is_quadratic
         self._inner_folds = _make_inner_folds(matrix)
         self._inner_fold_ids = np.empty(matrix.row_count, np.int8)
         for inner_fold, blocks in enumerate(self._inner_folds):
             self._inner_fold_ids[np.concatenate(blocks)] = inner_fold
-        self._smoothing = target.objective.select(_SMOOTHING_ESTIMATORS, "The linear stack")(
-            matrix, target
-        )
+        self._smoothing = self._estimate_smoothing()
+
+    @staticmethod
+    def create(matrix: PredictionMatrix, target: ScoringTarget) -> StackObjective:
+        """Return the instance for the objective of `target`."""
+        return target.objective.select(STACK_OBJECTIVES, "The linear stack")(matrix, target)
+
+    def fit(self, *, allows_negative: bool) -> WeightedSum:
+        """Return the stack that is best for the metric."""
+        plan = self.matrix.cv_plan
+        if plan and plan.is_backtest:
+            return fit_backtest_weights(self.matrix, self.target, plan)
+        return self._fit_metric(allows_negative=allows_negative)
+
+    @limit_blas_threads()
+    def minimize(self, *, allows_negative: bool = True) -> WeightedSum:
+        """Return the stack that minimizes the training loss, without calibration."""
+        member_count = len(self.matrix)
+        current = self.evaluate_params(self._choose_start())
+        improvement = 1.0
+        for _ in range(MAX_NEWTON_ITERATIONS):
+            if improvement > PENALTY_TOLERANCE or not self.samples_hessians:
+                hessians = self.compute_hessians(current)
+            gradients = self.compute_gradients(current)
+            dispersion = self._estimate_dispersion(current)
+            model = self.model_class(
+                current.params, current.loss, gradients, hessians, member_count, dispersion
+            )
+            if improvement > PENALTY_TOLERANCE:
+                penalties, _ = model.select_penalties(is_non_negative=not allows_negative)
+            params = model.minimize_loss(penalties, is_non_negative=not allows_negative)
+            previous_loss = current.compute_penalized_loss(penalties)
+            current = self._search_line(current, params, penalties)
+            improvement = 1 - current.compute_penalized_loss(penalties) / (previous_loss or 1)
+            if self.target.objective.is_quadratic or improvement < CONVERGENCE_TOLERANCE:
+                break
+        params = current.params
+        if allows_negative and (params[:member_count] < 0).any():
+            params = _shrink_negative_weights(model, params, self._estimate_dispersion(current))
+        return WeightedSum(*self.split_params(params))
+
+    def describe_shifts(self, margin: Array, y: Array) -> tuple[float, Array, float]:
+        """Return the pivot of scaling, the `(directions, outputs)` shifts, and a lower bound."""
+        # Metrics of a non-negative target are often undefined below zero.
+        lowest_label = float(self.target.y.min())
+        min_value = lowest_label / 2 if lowest_label >= 0 else -np.inf
+        return float(np.median(margin)), np.array([[np.abs(margin - y).mean()]]), min_value
 
     def split_params(self, params: Array) -> tuple[Array, Array]:
         """Return the weights, and the biases that apply to uncentered predictions."""
@@ -396,14 +421,10 @@ class StackObjective:
         margin = self._fold_effects.correct_margin(margin, weights)
         objective = self.target.objective
         predictions = objective.from_margin(margin)
-        loss = objective.compute_total_loss(
+        loss = objective.compute_loss(
             self.target.y, predictions, self._row_weights, self._smoothing
         )
-        return Iterate(params, predictions, loss)
-
-    def estimate_dispersion(self, iterate: Iterate) -> float:
-        """Return the divisor that makes the loss a negative log-likelihood."""
-        return self.target.objective.estimate_dispersion(iterate.loss / self.matrix.row_count)
+        return Iterate(params, predictions, objective.loss_scale * loss * len(predictions))
 
     def compute_gradients(self, iterate: Iterate) -> Array:
         """Return the `(inner_folds, params)` gradients."""
@@ -451,6 +472,33 @@ class StackObjective:
 
         return np.array([compute_hessian(blocks) for blocks in self._inner_folds])
 
+    def _fit_metric(self, *, allows_negative: bool) -> WeightedSum:
+        stack = self.minimize(allows_negative=allows_negative)
+        return calibrate_stack(stack, self) if self.target.metric.needs_calibration else stack
+
+    def _compute_center(self) -> float:
+        """Return a typical margin, from which sums of squares are accurate."""
+        return float(self.target.y.mean())
+
+    def _estimate_smoothing(self) -> float:
+        return 0.0
+
+    def _estimate_dispersion(self, iterate: Iterate) -> float:
+        """Return the divisor that makes the loss a negative log-likelihood."""
+        return iterate.loss / self.matrix.row_count / self.target.objective.loss_scale
+
+    def _choose_start(self) -> Array:
+        member_count = len(self.matrix)
+        return np.r_[np.full(member_count, 1 / member_count), np.zeros(self.matrix.output_count)]
+
+    def _search_line(self, current: Iterate, params: Array, penalties: Array) -> Iterate:
+        """Return the longest step toward `params` that reduces the loss, or else `current`."""
+        for step_size in STEP_SIZES:
+            trial = self.evaluate_params(current.params + step_size * (params - current.params))
+            if trial.compute_penalized_loss(penalties) < current.compute_penalized_loss(penalties):
+                return trial
+        return current
+
     def _sample_rows(self, row_hessian: Array) -> Array:
         """Return unbiased row weights, most of them 0. Rows are drawn by their curvature."""
         variances = row_hessian if row_hessian.shape[1] == 1 else row_hessian * (1 - row_hessian)
@@ -482,20 +530,72 @@ class StackObjective:
         return np.block([[flat_design @ flat_design.T, cross_block], [cross_block.T, bias_block]])
 
 
-def _estimate_smoothing(matrix: PredictionMatrix, target: ScoringTarget) -> float:
-    mean = matrix.compute_weighted_sum(np.full(len(matrix), 1 / len(matrix)))
-    errors = np.abs(mean - target.y)
-    return max(
-        MEDIAN_SMOOTHING_FRACTION * float(np.median(errors)),
-        MEAN_SMOOTHING_FRACTION * float(errors.mean()),
-        MIN_SMOOTHING,
-    )
+class _QuantileObjective(StackObjective):
+    @override
+    def _fit_metric(self, *, allows_negative: bool) -> WeightedSum:
+        """Predict the nearest observed label if that improves the metric."""
+        stack = super()._fit_metric(allows_negative=allows_negative)
+        levels = np.unique(self.target.y)
+        if MIN_ROWS_PER_LEVEL * len(levels) > len(self.target.y):
+            return stack
+        stacks = (stack, replace(stack, levels=levels))
+        return min(stacks, key=lambda fit: self.target.compute_loss(fit.predict(self.matrix)))
+
+    @override
+    def _estimate_smoothing(self) -> float:
+        errors = np.abs(self.matrix.compute_mean() - self.target.y)
+        return max(
+            MEDIAN_SMOOTHING_FRACTION * float(np.median(errors)),
+            MEAN_SMOOTHING_FRACTION * float(errors.mean()),
+            MIN_SMOOTHING,
+        )
 
 
-_SMOOTHING_ESTIMATORS: dict[type, Callable[[PredictionMatrix, ScoringTarget], float]] = {
-    SquaredError: lambda *_: 0.0,
-    ClassObjective: lambda *_: 0.0,
-    Quantile: _estimate_smoothing,
+class _LogisticObjective(StackObjective):
+    model_class = LogisticModel
+
+    @override
+    def fit(self, *, allows_negative: bool) -> WeightedSum:
+        stack = self._fit_metric(allows_negative=allows_negative)
+        if self.target.metric.is_rank_based:
+            return stack
+        return replace(stack, smoothing=SMOOTHING_ROWS / self.matrix.row_count)
+
+    @override
+    def describe_shifts(self, margin: Array, y: Array) -> tuple[float, Array, float]:
+        if (class_count := self.matrix.output_count) == 1:
+            return 0, np.ones((1, 1)), -np.inf
+        # This direction reweights the class priors, as class-balanced metrics require.
+        directions = -np.log(np.bincount(y, minlength=class_count).clip(1))[None]
+        directions -= directions.mean()
+        if class_count <= MAX_SHIFTED_CLASSES:
+            directions = np.vstack([directions, np.eye(class_count)[1:]])
+        return 0, directions, -np.inf
+
+    @override
+    def _compute_center(self) -> float:
+        return 0.0
+
+    @override
+    def _estimate_dispersion(self, iterate: Iterate) -> float:
+        return 1.0
+
+    @override
+    def _choose_start(self) -> Array:
+        """Return equal weights with a fitted scale and bias, if that saves a sampled Hessian."""
+        params = super()._choose_start()
+        rows = subsample_rows(self.matrix.row_count, MAX_START_ROWS)
+        if not self.samples_hessians or (target := self.target.take(rows)).is_empty:
+            return params
+        mean = PredictionMatrix(self.matrix.compute_mean()[None, rows], self.matrix.link)
+        stack = _LogisticObjective(mean, target).minimize()
+        return np.r_[stack.weights * params[: len(self.matrix)], stack.bias]
+
+
+STACK_OBJECTIVES = {
+    SquaredError: StackObjective,
+    Quantile: _QuantileObjective,
+    ClassObjective: _LogisticObjective,
 }
 
 
@@ -530,91 +630,13 @@ class LinearStack(Ensembler):
     negative: bool = True
 
     @override
-    def get_link(self, target: ScoringTarget) -> Link:
+    def get_link(self, target: ScoringTarget) -> LinkName:
         return target.objective.link
 
     @override
     @limit_blas_threads()
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> WeightedSum:
-        if matrix.cv_plan and matrix.cv_plan.is_backtest and matrix.link == "plain":
-            return fit_backtest_weights(matrix, target, matrix.cv_plan)
-        stack = self.minimize_training_loss(matrix, target)
-        if target.metric.needs_calibration:
-            stack = calibrate_stack(stack, matrix, target)
-        if matrix.link == "logit" and not target.metric.is_rank_based:
-            return replace(stack, smoothing=SMOOTHING_ROWS / matrix.row_count)
-        return _snap_if_better(stack, matrix, target)
-
-    @limit_blas_threads()
-    def minimize_training_loss(
-        self, matrix: PredictionMatrix, target: ScoringTarget
-    ) -> WeightedSum:
-        """Return the stack that minimizes the training loss, without calibration."""
-        objective = StackObjective(matrix, target)
-        params = np.r_[np.full(len(matrix), 1 / len(matrix)), np.zeros(matrix.output_count)]
-        if objective.samples_hessians and matrix.link == "logit":
-            params = _calibrate_mean(matrix, target)
-        current = objective.evaluate_params(params)
-        improvement = 1.0
-        for _ in range(MAX_NEWTON_ITERATIONS):
-            if improvement > PENALTY_TOLERANCE or not objective.samples_hessians:
-                hessians = objective.compute_hessians(current)
-            model = QuadraticModel(
-                current.params,
-                current.loss,
-                objective.compute_gradients(current),
-                hessians,
-                len(matrix),
-                matrix.link == "logit",
-                objective.estimate_dispersion(current),
-            )
-            if improvement > PENALTY_TOLERANCE:
-                penalties, _ = model.select_penalties(is_non_negative=not self.negative)
-            params = model.minimize_loss(penalties, is_non_negative=not self.negative)
-            previous_loss = current.compute_penalized_loss(penalties)
-            current = _search_line(objective, current, params, penalties)
-            improvement = 1 - current.compute_penalized_loss(penalties) / (previous_loss or 1)
-            if objective.is_quadratic or improvement < CONVERGENCE_TOLERANCE:
-                break
-        params = current.params
-        if self.negative and (params[: len(matrix)] < 0).any():
-            params = _shrink_negative_weights(model, params, objective.estimate_dispersion(current))
-        return WeightedSum(*objective.split_params(params))
-
-
-def _snap_if_better(
-    stack: WeightedSum, matrix: PredictionMatrix, target: ScoringTarget
-) -> WeightedSum:
-    """Predict the nearest observed label if that improves the metric, as it can for a quantile."""
-    if not isinstance(target.objective, Quantile):
-        return stack
-    levels = np.unique(target.y)
-    if MIN_ROWS_PER_LEVEL * len(levels) > len(target.y):
-        return stack
-    stacks = (stack, replace(stack, levels=levels))
-    return min(stacks, key=lambda fit: target.compute_loss(fit.predict(matrix)))
-
-
-def _calibrate_mean(matrix: PredictionMatrix, target: ScoringTarget) -> Array:
-    """Return equal weights with a fitted scale and bias, a start that saves one Hessian."""
-    weights = np.full(len(matrix), 1 / len(matrix))
-    rows = subsample_rows(matrix.row_count, MAX_START_ROWS)
-    if (sample_target := target.take(rows)).is_empty:
-        return np.r_[weights, np.zeros(matrix.output_count)]
-    mean = PredictionMatrix(matrix.compute_weighted_sum(weights)[None, rows], matrix.link)
-    stack = LinearStack().minimize_training_loss(mean, sample_target)
-    return np.r_[stack.weights * weights, stack.bias]
-
-
-def _search_line(
-    objective: StackObjective, current: Iterate, params: Array, penalties: Array
-) -> Iterate:
-    """Return the longest step toward `params` that reduces the loss, or else `current`."""
-    for step_size in STEP_SIZES:
-        trial = objective.evaluate_params(current.params + step_size * (params - current.params))
-        if trial.compute_penalized_loss(penalties) < current.compute_penalized_loss(penalties):
-            return trial
-    return current
+        return StackObjective.create(matrix, target).fit(allows_negative=self.negative)
 
 
 def _shrink_negative_weights(model: QuadraticModel, params: Array, dispersion: float) -> Array:

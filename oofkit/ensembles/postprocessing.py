@@ -11,10 +11,10 @@ import numpy as np
 from oofkit.arrays import Array, from_logits, normalize_rows
 from oofkit.ensembles.base import Ensembler, WeightedSum, fit_consensus, snap_to_levels
 from oofkit.ensembles.linear_stacking import LOG_SCALE_STEP, LinearStack, minimize_loss
-from oofkit.ensembles.prediction_matrix import Link, LinkedPredictions, PredictionMatrix
+from oofkit.ensembles.prediction_matrix import LinkedPredictions, LinkName, PredictionMatrix
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.metrics import ScoringTarget
-from oofkit.tasks import LearningTask
+from oofkit.tasks import ClassObjective, LearningTask, ValueObjective
 
 CLIP_EPSILONS = (0, 1e-4, 1e-3, 3e-3, 0.01, 0.03, 0.1)  # From none to a tenth, on a log scale.
 MAX_PROBABILITY = 1 - 1e-12  # Keeps logits finite.
@@ -103,8 +103,8 @@ class PostProcessing(Ensembler):
             )
 
     @override
-    def get_link(self, target: ScoringTarget) -> Link:
-        return LinearStack().get_link(target)
+    def get_link(self, target: ScoringTarget) -> LinkName:
+        return target.objective.link
 
     @override
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedPostProcessing:
@@ -125,12 +125,13 @@ class PostProcessing(Ensembler):
         target: ScoringTarget,
         steps: Sequence[Sequence[Any]],
     ) -> FittedPostProcessing:
-        operations = _PROBABILITY_OPERATIONS if matrix.link == "logit" else _VALUE_OPERATIONS
+        operations, fit_argument = target.objective.select(_STEP_FITTERS, "Post-processing")
         fitted = FittedPostProcessing(stack, target.metric.is_logarithmic, [])
         for name, argument in steps:
             if argument is True:
                 values = target.metric.from_training_scale(fitted.predict(matrix))
-                argument = _fit_argument(name, operations[name], values, target)
+                compute_loss = _bind_loss(operations[name], values, target)
+                argument = fit_argument(name, compute_loss, values, target)
             fitted.steps.append((operations[name], argument))
         return fitted
 
@@ -157,9 +158,10 @@ def _validate_argument(name: str, argument: Any) -> Any:
     raise OofkitError(f"postprocessing[{name!r}] must be True or {expected}; got {argument!r:.60}.")
 
 
-def _fit_argument(
-    name: str, operation: Callable[[Array, Any], Array], values: Array, target: ScoringTarget
-) -> Any:
+def _bind_loss(
+    operation: Callable[[Array, Any], Array], values: Array, target: ScoringTarget
+) -> Callable[[Any], float]:
+    """Return the loss after `operation`, as a function of its argument."""
     # Fitted once, because a threshold that is fitted per argument would undo any shift or scale.
     decision_rule = target.fit_decision_rule(target.metric.to_training_scale(values))
 
@@ -168,24 +170,40 @@ def _fit_argument(
         loss = target.compute_loss(decision_rule(target.metric.to_training_scale(predictions)))
         return np.inf if np.isnan(loss) else loss
 
-    has_probabilities = target.objective.link == "logit"
-    if has_probabilities:
-        y_true = np.array([0.0, 1.0])
-        shift_step = 1.0
-    else:
-        y_true = target.metric.from_training_scale(target.y_true)
-        shift_step = float(np.median(np.abs(values - y_true)))
-    match name:
-        case "round":
-            return np.unique(y_true)
-        case "clip" if has_probabilities:
-            return min(((epsilon, 1 - epsilon) for epsilon in CLIP_EPSILONS), key=compute_loss)
-        case "clip":
-            return y_true.min(), y_true.max()
+    return compute_loss
 
+
+def _search_argument(name: str, compute_loss: Callable[[Any], float], shift_step: float) -> float:
     def decode_params(params: Array) -> float:
         return float(
             shift_step * params[0] if name == "shift" else np.exp(LOG_SCALE_STEP * params[0])
         )
 
     return decode_params(minimize_loss(lambda p: compute_loss(decode_params(p)), np.zeros(1)))
+
+
+def _fit_value_argument(
+    name: str, compute_loss: Callable[[Any], float], values: Array, target: ScoringTarget
+) -> Any:
+    y_true = target.metric.from_training_scale(target.y)
+    if name == "round":
+        return np.unique(y_true)
+    if name == "clip":
+        return y_true.min(), y_true.max()
+    return _search_argument(name, compute_loss, float(np.median(np.abs(values - y_true))))
+
+
+def _fit_probability_argument(name: str, compute_loss: Callable[[Any], float], *_: Any) -> Any:
+    if name == "round":
+        return np.array([0.0, 1.0])
+    if name == "clip":
+        return min(((epsilon, 1 - epsilon) for epsilon in CLIP_EPSILONS), key=compute_loss)
+    return _search_argument(name, compute_loss, shift_step=1.0)
+
+
+_STEP_FITTERS: dict[
+    type, tuple[Mapping[str, Callable[[Array, Any], Array]], Callable[..., Any]]
+] = {
+    ValueObjective: (_VALUE_OPERATIONS, _fit_value_argument),
+    ClassObjective: (_PROBABILITY_OPERATIONS, _fit_probability_argument),
+}

@@ -1,9 +1,10 @@
 """The members' predictions for one target, on the scale of a link function."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import batched
-from typing import Literal, Protocol, Self, get_args
+from typing import ClassVar, Literal, Self, override
 
 import numpy as np
 
@@ -11,17 +12,14 @@ from oofkit.arrays import Array, from_logits, normalize_rows, subsample_rows, to
 from oofkit.ensembles.parallel import make_slices, map_in_threads
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.evaluation import CVPlan
-from oofkit.metrics import ScoringTarget
+from oofkit.metrics import DerivativeFunction, Metric, ScoringTarget
+from oofkit.metrics.decision_rules import DEFAULT_THRESHOLD
 
-type Link = Literal["plain", "logit", "rank"]
+type LinkName = Literal["plain", "logit", "rank"]
 
 PROBABILITY_EPSILON = 1e-5  # Bounds logits at 11.5, so one certain member cannot decide a sum.
-# Summed or rounded probabilities can lie this far outside [0, 1].
-PROBABILITY_TOLERANCE = 1e-3
 MAX_RANK_KNOTS = 4096  # Interpolated ranks then have under a 4,000th of error.
 
-# Above this size, memory bandwidth limits the speed, and single precision halves the traffic.
-MAX_FLOAT64_ELEMENTS = 2_000_000
 # Single precision keeps five digits of the variation up to this ratio of mean to deviation.
 MAX_FLOAT32_OFFSET_RATIO = 100
 MAX_OFFSET_SAMPLE_ROWS = 10_000  # The offset only has to be near the values.
@@ -31,70 +29,138 @@ MEMBERS_PER_BATCH = 16  # Bounds the members that are in memory at once.
 MAX_SPARSE_WEIGHT_FRACTION = 0.25
 
 
-def validate_link(link: str, target: ScoringTarget) -> None:
-    """Raise `OofkitError` unless `link` is valid for the metric of `target`."""
-    if link not in (links := get_args(Link.__value__)):
-        raise make_unknown_name_error("space", link, links)
-    if link == "logit" != target.objective.link:
-        raise OofkitError(
-            f"space='logit' needs probabilities, but {target.metric.name} scores values. "
-            "Use space='plain'."
-        )
-    if link == "rank" and not target.metric.is_rank_based:
-        raise OofkitError(
-            f"space='rank' discards the scale that {target.metric.name} scores. Use another space."
-        )
+class Link:
+    """The scale on which members are summed. This class is `plain`: the predictions' own scale.
+
+    `threshold` is the margin above which the second of two classes is predicted.
+    """
+
+    threshold: ClassVar[float] = DEFAULT_THRESHOLD
+    needs_probabilities: ClassVar[bool] = False
+
+    @staticmethod
+    def create(name: LinkName, target: ScoringTarget) -> Link:
+        """Return the link `name`, or raise `OofkitError` if it does not suit `target`."""
+        if name not in LINKS:
+            raise make_unknown_name_error("space", name, LINKS)
+        link = LINKS[name]()
+        link.validate(target)
+        return link
+
+    def validate(self, target: ScoringTarget) -> None:
+        """Raise `OofkitError` unless this link is valid for the metric of `target`."""
+
+    def fit_transform(self, predictions: Array, member_index: int) -> Array:
+        """Fit on one member's OOF predictions, and return them on this scale."""
+        return self.transform(predictions, member_index)
+
+    def transform(self, predictions: Array, member_index: int) -> Array:
+        """Return one member's predictions on this scale."""
+        return predictions
+
+    def invert(self, margin: Array, *, needs_clipping: bool = False) -> Array:
+        """Convert a weighted sum to predictions, within [0, 1] if `needs_clipping`."""
+        if not needs_clipping:
+            return margin
+        clipped = np.clip(margin, PROBABILITY_EPSILON, 1 - PROBABILITY_EPSILON)
+        return clipped if clipped.ndim == 1 else normalize_rows(clipped)
+
+    def get_derivatives(self, metric: Metric, *, needs_clipping: bool) -> DerivativeFunction | None:
+        """Return the derivatives of `metric` by a weighted sum, if it has any."""
+        if metric.derivatives and needs_clipping:
+            return partial(_compute_clipped_derivatives, metric.derivatives)
+        return metric.derivatives
 
 
-def is_probability_range(min_value: float, max_value: float) -> bool:
-    """Return whether the range lies within [0, 1], up to rounding."""
-    return bool(min_value >= -PROBABILITY_TOLERANCE and max_value <= 1 + PROBABILITY_TOLERANCE)
+def _compute_clipped_derivatives(
+    derivatives: DerivativeFunction, y_true: Array, margin: Array, sample_weight: Array | None
+) -> tuple[Array, Array]:
+    # A small step changes nothing where the sum is clipped.
+    clipped = margin.clip(0, 1)
+    is_interior = clipped == margin
+    gradient, hessian = derivatives(y_true, clipped, sample_weight)
+    return gradient * is_interior, hessian * is_interior
 
 
-def invert_link(values: Array, link: Link, *, needs_clipping: bool = False) -> Array:
-    """Convert a weighted sum to predictions, within [0, 1] if `needs_clipping`."""
-    if link == "logit":
-        return from_logits(values)
-    if not needs_clipping:
-        return values
-    if link == "rank":
-        # A sigmoid with slope 1 at 0.5 preserves the order, whereas clipping creates ties.
-        return from_logits(4 * values.ravel() - 2).reshape(values.shape)
-    clipped = np.clip(values, PROBABILITY_EPSILON, 1 - PROBABILITY_EPSILON)
-    return clipped if clipped.ndim == 1 else normalize_rows(clipped)
+class LogitLink(Link):
+    """The log odds of two classes, or the log probabilities of more."""
+
+    threshold = 0.0
+    needs_probabilities = True
+
+    @override
+    def validate(self, target: ScoringTarget) -> None:
+        if not target.objective.is_probability_range(0, 1):
+            raise OofkitError(
+                f"space='logit' needs probabilities, but {target.metric.name} scores values. "
+                "Use space='plain'."
+            )
+
+    @override
+    def transform(self, predictions: Array, member_index: int) -> Array:
+        return to_logits(predictions, PROBABILITY_EPSILON)
+
+    @override
+    def invert(self, margin: Array, *, needs_clipping: bool = False) -> Array:
+        return from_logits(margin)
+
+    @override
+    def get_derivatives(self, metric: Metric, *, needs_clipping: bool) -> DerivativeFunction | None:
+        return metric.logit_derivatives
 
 
-@dataclass(frozen=True)
-class RankTransform:
-    """One member's empirical distribution function, per output.
+class RankLink(Link):
+    """Each member's empirical distribution function, as `knots` by member index and output.
 
     Ranks are relative to the fitted predictions, so a row's rank is independent of its batch.
     """
 
-    knots: list[tuple[Array, Array]]
+    def __init__(self) -> None:
+        self.knots: dict[int, list[tuple[Array, Array]]] = {}
 
-    @classmethod
-    def fit_transform(cls, predictions: Array) -> tuple[Self, Array]:
-        """Return the fitted transform, and the exact midranks of `predictions` in (0, 1)."""
-        knots = []
+    @override
+    def validate(self, target: ScoringTarget) -> None:
+        if not target.metric.is_rank_based:
+            raise OofkitError(
+                f"space='rank' discards the scale that {target.metric.name} scores. "
+                "Use another space."
+            )
+
+    @override
+    def fit_transform(self, predictions: Array, member_index: int) -> Array:
+        """Return the exact midranks of `predictions` in (0, 1), which `transform` interpolates."""
+        knots = self.knots[member_index] = []
         rank_columns = []
         for column in predictions.reshape(len(predictions), -1).T:
             values, codes, counts = np.unique(column, return_inverse=True, return_counts=True)
             ranks = (np.cumsum(counts) - counts / 2) / len(column)
             rank_columns.append(ranks[codes])
+            indices: Array | slice = slice(None)
             if len(values) > MAX_RANK_KNOTS:
-                quantiles = np.linspace(0, 1, MAX_RANK_KNOTS)
-                indices = np.unique(ranks[:-1].searchsorted(quantiles))
-                knots.append((values[indices], ranks[indices]))
-            else:
-                knots.append((values, ranks))
-        return cls(knots), np.column_stack(rank_columns).reshape(predictions.shape)
+                indices = np.unique(ranks[:-1].searchsorted(np.linspace(0, 1, MAX_RANK_KNOTS)))
+            knots.append((values[indices], ranks[indices]))
+        return np.column_stack(rank_columns).reshape(predictions.shape)
 
-    def transform(self, predictions: Array) -> Array:
-        """Return the interpolated ranks of `predictions`."""
-        columns = zip(predictions.reshape(len(predictions), -1).T, self.knots, strict=True)
-        ranks = [np.interp(column, *knots) for column, knots in columns]
+    @override
+    def transform(self, predictions: Array, member_index: int) -> Array:
+        columns = predictions.reshape(len(predictions), -1).T
+        pairs = zip(columns, self.knots[member_index], strict=True)
+        ranks = [np.interp(column, *knots) for column, knots in pairs]
         return np.column_stack(ranks).reshape(predictions.shape)
+
+    @override
+    def invert(self, margin: Array, *, needs_clipping: bool = False) -> Array:
+        if not needs_clipping:
+            return margin
+        # A sigmoid with slope 1 at 0.5 preserves the order, whereas clipping creates ties.
+        return from_logits(4 * margin.ravel() - 2).reshape(margin.shape)
+
+    @override
+    def get_derivatives(self, metric: Metric, *, needs_clipping: bool) -> DerivativeFunction | None:
+        return metric.derivatives
+
+
+LINKS: dict[LinkName, type[Link]] = {"plain": Link, "logit": LogitLink, "rank": RankLink}
 
 
 @dataclass(frozen=True)
@@ -121,39 +187,17 @@ class Members:
         return Members(self.count, lambda member_index: self.load(member_index)[rows], features)
 
 
-class LinkedPredictions(Protocol):
-    """The input of a fitted ensembler: one target's member predictions on the link scale."""
-
-    @property
-    def link(self) -> Link:
-        """The link function that was applied."""
-
-    @property
-    def features(self) -> Array | None:
-        """The `(rows, columns)` additional inputs."""
-
-    def get_member(self, member_index: int) -> Array:
-        """Return one member's `(rows,)` or `(rows, classes)` predictions."""
-
-    def compute_weighted_sum(self, weights: Array) -> Array:
-        """Return the sum of the members with `(members,)` weights."""
-
-
 @dataclass(frozen=True)
 class LazyPredictions:
-    """`LinkedPredictions` that load only the members in use, and sum each row independently."""
+    """One target's members, loaded only if they are used. Each row is summed independently."""
 
     load: Callable[[int], Array]
     link: Link
-    rank_transforms: dict[int, RankTransform]
     features: Array | None
 
     def get_member(self, member_index: int) -> Array:
         """Return one member's predictions on the link scale, in double precision."""
-        predictions = self.load(member_index)
-        if self.link == "rank":
-            return self.rank_transforms[member_index].transform(predictions)
-        return to_logits(predictions, PROBABILITY_EPSILON) if self.link == "logit" else predictions
+        return self.link.transform(self.load(member_index), member_index)
 
     def compute_weighted_sum(self, weights: Array) -> Array:
         """Return the sum of the members with `(members,)` weights."""
@@ -171,13 +215,13 @@ class LazyPredictions:
 
 @dataclass(frozen=True)
 class PredictionMatrix:
-    """`LinkedPredictions` in one array, on which an ensembler is fitted.
+    """One target's members in one array, on which an ensembler is fitted.
 
     Attributes
     ----------
     values : ndarray of shape (members, rows) or (members, rows, classes)
         Predictions on the link scale.
-    link : {"plain", "logit", "rank"}
+    link : Link
         The link function that was applied.
     features : ndarray of shape (rows, columns), optional
         Additional inputs for a level-2 model.
@@ -186,7 +230,7 @@ class PredictionMatrix:
     """
 
     values: Array
-    link: Link = "plain"
+    link: Link = field(default_factory=Link)
     features: Array | None = None
     cv_plan: CVPlan | None = None
 
@@ -214,9 +258,11 @@ class PredictionMatrix:
 
     def contains_probabilities(self, target: ScoringTarget) -> bool:
         """Return whether the values are probabilities. A rank-based metric accepts any scale."""
-        return target.objective.link == "logit" and is_probability_range(
-            self.values.min(), self.values.max()
-        )
+        return target.objective.is_probability_range(self.values.min(), self.values.max())
+
+    def compute_mean(self) -> Array:
+        """Return the mean of the members."""
+        return self.compute_weighted_sum(np.full(len(self), 1 / len(self)))
 
     def get_member(self, member_index: int) -> Array:
         """Return one member's predictions."""
@@ -257,32 +303,12 @@ class PredictionMatrix:
         return map_in_threads(function, chunks, self.values.size)
 
 
+type LinkedPredictions = LazyPredictions | PredictionMatrix
+"""The input of a fitted ensembler: one target's member predictions on the link scale."""
+
+
 def compute_large_offset(values: Array) -> float:
     """Return the mean of `values` if it would exhaust single precision, and otherwise 0."""
     sample = values[subsample_rows(len(values), MAX_OFFSET_SAMPLE_ROWS)].astype(np.float64)
     mean = float(sample.mean())
     return mean if abs(mean) > MAX_FLOAT32_OFFSET_RATIO * sample.std() else 0.0
-
-
-def stack_predictions(
-    load: Callable[[int], Array], member_count: int, link: Link, target: ScoringTarget
-) -> tuple[Array, dict[int, RankTransform]]:
-    """Stack `load(0), load(1), ...` on the link scale, holding one member per thread at a time."""
-    rank_transforms = {}
-
-    def load_linked(member_index: int) -> Array:
-        predictions = load(member_index)
-        if link == "rank":
-            rank_transforms[member_index], predictions = RankTransform.fit_transform(predictions)
-        return to_logits(predictions, PROBABILITY_EPSILON) if link == "logit" else predictions
-
-    def fill_member(member_index: int) -> None:
-        values[member_index] = load_linked(member_index)
-
-    first_member = load_linked(0)
-    is_large = member_count * first_member.size > MAX_FLOAT64_ELEMENTS
-    dtype = np.float32 if is_large and not compute_large_offset(target.y_true) else np.float64
-    values = np.empty((member_count, *first_member.shape), dtype)
-    values[0] = first_member
-    map_in_threads(fill_member, range(1, member_count), values.size)
-    return values, rank_transforms

@@ -8,7 +8,7 @@ import numpy as np
 from oofkit.arrays import Array
 from oofkit.evaluation.evaluator import Evaluator
 from oofkit.metrics import DecisionRule
-from oofkit.tasks import LearningTask
+from oofkit.tasks import LearningTask, Objective
 
 
 @dataclass(frozen=True)
@@ -31,9 +31,11 @@ class PostProcessor:
             target.fit_decision_rule(scorer.select_oof(oof, target_index).astype(np.float64))
             for target_index, target in enumerate(scorer.scoring_targets)
         )
-        bounds = (0.0 if evaluator.metric.is_logarithmic else -np.inf, np.inf)
-        if evaluator.metric.prediction_type == "probability":
-            bounds = (0.0, 1.0)
+        # A decision rule receives what it was fitted on, since clipping could tie two classes.
+        bounds = (
+            Objective.bounds if scorer.metric.rule_fitter else scorer.targets[0].objective.bounds
+        )
+        bounds = (0.0, np.inf) if scorer.metric.is_logarithmic else bounds
         return cls(evaluator.targets, rules, bounds, is_joint=scorer is not evaluator)
 
     def transform(self, predictions: Array, target_index: int) -> Array:

@@ -1,14 +1,7 @@
 """Metrics, with their training scales, decision rules and derivatives."""
 
 # Importing these modules registers their metrics.
-from oofkit.metrics import (  # noqa: F401
-    auc,
-    classification,
-    concordance,
-    probability,
-    regression,
-    scaled_errors,
-)
+from oofkit.metrics import auc, classification, concordance, probability, regression  # noqa: F401
 from oofkit.metrics.base import (
     METRICS,
     DecisionRule,

@@ -7,7 +7,7 @@ import numpy as np
 from oofkit.arrays import EPSILON, Array, compute_mean, subsample_rows
 from oofkit.errors import OofkitError
 from oofkit.metrics.base import Metric, apply_weights, register_metric, register_metric_family
-from oofkit.tasks import AbsoluteError, Quantile, SquaredError
+from oofkit.tasks import AbsoluteError, ErrorScaling, Quantile, SquaredError
 
 BANDWIDTH_SAMPLE_ROWS = 2000  # Estimates a quantile to about one percent.
 # The bandwidth's lower bound, as a fraction of the mean absolute error.
@@ -219,6 +219,45 @@ def _create_pinball_metric(quantile: float) -> Metric:
 
 
 register_metric_family("(?:pinball|quantile)(?:[ _]loss)?", _create_pinball_metric, example=0.9)
+
+
+def mean_scaled_error(
+    y_true: Array, y_pred: Array, sample_weight: Array, columns: dict[str, Array], *, power: int
+) -> float:
+    """Return the mean of the forecasts' scaled errors. A forecast is one series from one origin.
+
+    `columns` has each row's `scale`, which is 0 if the row is not scored, and its `forecast` index.
+    The row weights are already divided by the scales, so that models and ensemblers fit the metric.
+    """
+    errors = np.bincount(columns["forecast"], sample_weight * np.abs(y_pred - y_true) ** power)
+    weights = np.bincount(columns["forecast"], sample_weight * columns["scale"])
+    is_scored = weights > 0
+    ratios = (errors[is_scored] / weights[is_scored]) ** (1 / power)
+    return float(ratios @ weights[is_scored] / weights.sum())
+
+
+def _create_scaled_metric(name: str, scaling: ErrorScaling, *aliases: str) -> Metric:
+    return _make_error_metric(
+        name=name,
+        function=partial(mean_scaled_error, power=scaling.power),
+        aliases=aliases,
+        objective=AbsoluteError() if scaling.power == 1 else SquaredError(),
+        columns=("scale", "forecast"),
+        scaling=scaling,
+    )
+
+
+def _create_mase(lag: float) -> Metric:
+    if lag < 1 or lag % 1:
+        raise OofkitError(f"LAG in mase@LAG must be a positive integer; got {lag:g}.")
+    return _create_scaled_metric(f"mase@{lag:g}", ErrorScaling(power=1, lag=int(lag)))
+
+
+register_metric(_create_scaled_metric("mase", ErrorScaling(power=1), "Mean Absolute Scaled Error"))
+register_metric_family("mase", _create_mase, example=1)
+register_metric(
+    _create_scaled_metric("rmsse", ErrorScaling(power=2, lag=1), "Root Mean Squared Scaled Error")
+)
 
 
 def pearson_correlation(y_true: Array, y_pred: Array, sample_weight: Array | None) -> float:

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, override
 
+from oofkit.ensembles import FittedEnsemble
+from oofkit.ensembles.prediction_matrix import LINKS
 from oofkit.errors import OofkitError
 from oofkit.features.serialization import PYTHON_VERSION, serialize_pipeline
 from oofkit.forecasting.history import SeriesHistory
@@ -31,9 +33,11 @@ FORMAT_2_PYTHON_VERSION = "3.14"
 MOVED_MODULES = {
     "oofkit.competition.panel": "oofkit.forecasting.panel",
     "oofkit.ensembles.array_api": "oofkit.ensembles.functional",
+    "oofkit.ensembles.blending": "oofkit.ensembles.base",
     "oofkit.ensembles.calibration": "oofkit.ensembles.linear_stacking",
+    "oofkit.ensembles.estimator_stacking": "oofkit.ensembles.model_stacking",
     "oofkit.ensembles.fold_effects": "oofkit.ensembles.linear_stacking",
-    "oofkit.ensembles.links": "oofkit.ensembles.prediction_matrix",
+    "oofkit.ensembles.xgboost_stacking": "oofkit.ensembles.model_stacking",
     "oofkit.features.calendar_terms": "oofkit.forecasting.calendar_terms",
     "oofkit.features.columns": "oofkit.features.base",
     "oofkit.features.discretization": "oofkit.features.target_encoding",
@@ -60,6 +64,7 @@ MOVED_MODULES = {
 """The present module of every name that is not in `MOVED_NAMES`, by its module in format 2."""
 
 MOVED_NAMES = {
+    "oofkit.ensembles.links:RankTransform": "types:SimpleNamespace",
     "oofkit.features.function_step:_CodeColumn": "types:SimpleNamespace",
     "oofkit.features.history:History": "oofkit.forecasting.history:SeriesHistory",
     "oofkit.metrics.targets:TargetSchema": "oofkit.tasks.learning_tasks:LearningTask",
@@ -106,7 +111,16 @@ def _convert_history(_history: SeriesHistory, state: dict[str, Any]) -> None:
     state |= {"_attribute_levels": {}, "_series_attributes": ()}
 
 
+def _convert_links(_ensemble: FittedEnsemble, state: dict[str, Any]) -> None:
+    for target in state["targets"]:
+        link = LINKS[target.link]()
+        if transforms := vars(target).pop("rank_transforms"):
+            vars(link)["knots"] = {index: item.knots for index, item in transforms.items()}
+        vars(target)["link"] = link
+
+
 RESHAPED_CLASSES: dict[type, Callable[[Any, dict[str, Any]], None]] = {
+    FittedEnsemble: _convert_links,
     FoldPipeline: _convert_fold_pipeline,
     LearningTask: _convert_task,
     Model: _convert_class_count,

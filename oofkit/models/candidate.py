@@ -22,7 +22,7 @@ from oofkit.models.zoo import MODELS, find_model
 from oofkit.store import Fingerprint, get_library_version, validate_record_name
 from oofkit.tasks import LearningTask
 from oofkit.tasks.auxiliary import AuxiliaryTransform
-from oofkit.tasks.target_transforms import TargetTransform
+from oofkit.tasks.labels import TargetTransform
 
 
 @dataclass(frozen=True)

@@ -27,8 +27,7 @@ from oofkit.models.candidate import Candidate
 from oofkit.models.sklearn_adapter import references_column
 from oofkit.models.zoo import MODELS
 from oofkit.tasks import LearningTask, TrainingTarget
-from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
-from oofkit.tasks.target_transforms import TargetTransform
+from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT, TargetTransform
 
 type ModelInput = FeatureMatrix | pd.DataFrame
 type EffectiveParams = Mapping[str, Mapping[str, Any]]

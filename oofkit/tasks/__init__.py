@@ -4,8 +4,10 @@ from oofkit.tasks.labels import Labels, TrainingTarget
 from oofkit.tasks.learning_tasks import (
     BinaryTask,
     ErrorScaling,
+    LabelSetTask,
     LearningTask,
     MulticlassTask,
+    MultilabelTask,
     OrdinalTask,
     PredictionType,
     RegressionTask,
@@ -13,7 +15,6 @@ from oofkit.tasks.learning_tasks import (
     TargetColumn,
     arrange_outputs,
 )
-from oofkit.tasks.multilabel import LabelSetTask, MultilabelTask
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
     AbsoluteError,

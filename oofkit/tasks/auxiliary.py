@@ -9,9 +9,8 @@ import numpy as np
 
 from oofkit.arrays import Array
 from oofkit.errors import OofkitError
-from oofkit.tasks.labels import TrainingTarget
+from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget, fit_scale
 from oofkit.tasks.objectives import SquaredError
-from oofkit.tasks.target_transforms import TargetPart, TargetTransform, fit_scale
 
 
 @dataclass(frozen=True)

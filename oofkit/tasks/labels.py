@@ -1,16 +1,19 @@
-"""The labels of one target on some rows."""
+"""The labels of one target on some rows, and the interface by which a candidate changes them."""
 
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Self
+from functools import partial
+from typing import NamedTuple, Self
 
 import numpy as np
 
-from oofkit.arrays import Array, subsample_rows
+from oofkit.arrays import EPSILON, Array, squeeze_outputs, subsample_rows
 from oofkit.tasks.objectives import Objective, SquaredError
 
 INNER_FOLD_COUNT = 10  # A model can then validate on a tenth of its rows.
 VALIDATED_INNER_FOLD_COUNT = 2
 """Models choose their rounds on the last inner folds, so added rows stay out of these."""
+MAX_CALIBRATION_ROWS = 5000  # Ample for a slope and an intercept.
 
 
 @dataclass(frozen=True)
@@ -122,8 +125,10 @@ class TrainingTarget(Labels):
         return np.union1d(indices, self.objective.find_required_rows(self.y))
 
     def compute_loss(self, predictions: Array) -> float:
-        """Return the weighted mean loss of a model's `predictions` for these rows."""
-        return self.objective.compute_loss(self.y, predictions, self.sample_weight)
+        """Return the weighted mean loss of `predictions`. A joint fit's targets count equally."""
+        weights = None if self.sample_weight is None else self.sample_weight.repeat(self.y[0].size)
+        predictions = predictions.reshape(-1, *self.objective.output_shape)
+        return self.objective.compute_loss(self.y.ravel(), predictions, weights)
 
     def simplify(self) -> Self:
         """Merge rare classes or clip outlying values, for cheap and stable statistics."""
@@ -134,3 +139,55 @@ class TrainingTarget(Labels):
         """Subtract an offset so large that float32 would lose the variation, and return it."""
         offset = self.objective.compute_offset(self.y)
         return replace(self, y=self.y - offset) if np.any(offset) else self, offset
+
+
+class TargetPart(NamedTuple):
+    """The training rows of one model, as a mask or a slice, and the labels of those rows."""
+
+    rows: Array | slice
+    labels: TrainingTarget
+
+
+@dataclass(frozen=True)
+class TargetTransform:
+    """Splits one fold's labels among several models, and combines their predictions."""
+
+    def split_target(self, target: TrainingTarget) -> list[TargetPart]:
+        """Return the rows and labels of each model."""
+        raise NotImplementedError
+
+    def fit_combiner(
+        self, target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
+    ) -> Callable[[list[Array]], Array]:
+        """Return a picklable function from the models' predictions to those of `target`.
+
+        `predict_parts` maps indices of training rows to each fitted model's predictions.
+        """
+        raise NotImplementedError
+
+
+def fit_scale(
+    target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
+) -> Callable[[list[Array]], Array]:
+    """Return the combiner that maps one model's numbers linearly to the margin of `target`."""
+    rows = target.subsample_indices(MAX_CALIBRATION_ROWS)
+    (values,) = predict_parts(rows)
+    y = target.y[rows]
+    center, scale = values.mean(), max(values.std(), EPSILON)
+    scores = (values - center) / scale
+    if target.objective.class_count:
+        from sklearn.linear_model import LogisticRegression
+
+        classifier = LogisticRegression().fit(scores[:, None], y)
+        slopes, intercepts = classifier.coef_[:, 0], classifier.intercept_
+    else:
+        slopes = np.array([np.mean(scores * (y - y.mean()))])
+        intercepts = target.objective.fit_constant(y - slopes * scores, None)
+    return partial(_apply_scale, target.objective, center, slopes / scale, intercepts)
+
+
+def _apply_scale(
+    objective: Objective, center: float, slopes: Array, intercepts: Array, predictions: list[Array]
+) -> Array:
+    margin = np.outer(predictions[0] - center, slopes) + intercepts
+    return objective.from_margin(squeeze_outputs(margin))

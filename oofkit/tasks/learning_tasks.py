@@ -1,5 +1,6 @@
 """The kinds of target. Shared code calls these methods, and never tests the kind."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Literal, NamedTuple, Protocol, override
@@ -9,19 +10,25 @@ import numpy as np
 from oofkit.arrays import Array, from_logits, subsample_rows, to_class_columns
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.tasks.label_lists import ListStyle
+from oofkit.tasks.labels import TargetTransform
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
     MAX_SIMPLIFIED_CLASSES,
+    Logistic,
     Objective,
     SquaredError,
     create_class_objective,
 )
-from oofkit.tasks.target_transforms import TargetTransform
 
 type PredictionType = Literal["value", "probability", "label", "level", "ranking"]
 """What a metric scores. A level is a value of an ordinal target."""
 type SubmissionFormat = Literal["value", "probability", "label", "classes", "ranking", "list"]
 """What a submission's predicted columns hold."""
+_PREDICTION_TYPES: dict[SubmissionFormat | None, PredictionType] = {
+    "label": "label",
+    "list": "label",
+    "ranking": "ranking",
+}
 
 MIN_SKEWNESS = 0.7  # From about here, the logarithm is the more symmetric of the two.
 # Limits on predictions from elsewhere. Regressors of classes overshoot 0 and 1 a little.
@@ -64,10 +71,6 @@ class TargetColumn(Protocol):
     objective: Objective
 
     @property
-    def strings(self) -> Any:
-        """Each cell's exact text, as an Arrow array."""
-
-    @property
     def classes(self) -> tuple[str, ...]:
         """The declared classes, or else the distinct labels in ascending order."""
 
@@ -104,6 +107,8 @@ class TargetColumn(Protocol):
 class LearningTask:
     """One target: its kind, its objective, and its columns in a `(rows, outputs)` prediction array.
 
+    The default methods are those of a target that models predict as a number.
+
     Attributes
     ----------
     name : str
@@ -116,6 +121,8 @@ class LearningTask:
         Index of the target's first output.
     kind : str
         The value of the setting `task`.
+    prediction_type : str, optional
+        The one type of metric that scores this kind. Classes have several.
     portfolio : str
         The list of candidates that a search starts from.
     target_transforms : mapping
@@ -131,6 +138,7 @@ class LearningTask:
     objective: Objective = field(default_factory=SquaredError)
     start: int = 0
     kind: ClassVar[str]
+    prediction_type: ClassVar[PredictionType | None] = None
     portfolio: ClassVar[str] = "tabular"
     target_transforms: ClassVar[Mapping[str, TargetTransform]] = {}
     has_positive_class: ClassVar[bool] = False
@@ -149,12 +157,24 @@ class LearningTask:
         class_task = BinaryTask if len(classes) == BINARY_CLASS_COUNT else MulticlassTask
         return class_task(name, tuple(classes), create_class_objective(len(classes)))
 
+    @staticmethod
+    def encode_array(
+        values: Array, prediction_type: PredictionType, metric_name: str
+    ) -> tuple[tuple[str, ...], Array]:
+        """Return the classes of a `(rows,)` array of labels, if any, and the labels to store."""
+        if prediction_type not in ("value", "level"):
+            classes = np.unique(values)
+            return tuple(map(str, classes)), classes.searchsorted(values)
+        if values.dtype.kind not in "biuf":
+            raise OofkitError(f"{metric_name} scores numbers, but y holds strings.")
+        return (), values
+
     # Labels
 
     @classmethod
     def accepts(cls, column: TargetColumn) -> bool:
         """Return whether `column` is of this kind. The first of `TASKS` that accepts reads it."""
-        raise NotImplementedError
+        return column.prediction_type == cls.prediction_type
 
     @classmethod
     def from_column(cls, column: TargetColumn) -> list[LearningTask]:
@@ -164,9 +184,7 @@ class LearningTask:
     @classmethod
     def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
         """Return what the metric scores, given that it led to this kind and this format."""
-        if submission_format in ("label", "list"):
-            return "label"
-        return "ranking" if submission_format == "ranking" else "probability"
+        return cls.prediction_type or _PREDICTION_TYPES.get(submission_format, "probability")
 
     def parse_labels(self, column: TargetColumn) -> Array:
         """Return the `(rows,)` labels of train or of the original table, with NaN if missing."""
@@ -179,7 +197,7 @@ class LearningTask:
     @property
     def settings(self) -> dict[str, Any]:
         """The settings that describe this task, which are the only ones that it accepts."""
-        return {"task": self.kind, "classes": list(self.classes)}
+        return {"task": self.kind} | ({"classes": list(self.classes)} if self.classes else {})
 
     # Outputs
 
@@ -191,7 +209,7 @@ class LearningTask:
     @property
     def output_count(self) -> int:
         """The number of outputs."""
-        return 1
+        return math.prod(self.objective.output_shape)
 
     @property
     def output_columns(self) -> int | slice:
@@ -218,7 +236,10 @@ class LearningTask:
 
     def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
         """Return labels on which to fit a decision rule, for a fold that has no earlier ones."""
-        raise NotImplementedError
+        # Levels follow the order of the predictions, with the frequencies of the unscored rows.
+        if not len(levels := np.sort(unscored_labels)):
+            return predictions.round()
+        return levels[predictions.argsort().argsort() * len(levels) // len(predictions)]
 
     def compute_error_scales(
         self, scaling: ErrorScaling, train: Any, y: Array, plan: Any
@@ -291,11 +312,22 @@ class LearningTask:
 
     def check_scale(self, oof: Array, test: Array, y: Array) -> str:
         """Return why predictions are not in this target's units, or an empty string."""
-        raise NotImplementedError
+        low, high = np.quantile(y, [0.02, 0.98])
+        margin = 0.01 * y.std()
+        min_deviation, max_deviation = np.multiply(SCALE_RATIO_RANGE, y.std())
+        is_compressed = 0 < oof.std() < min_deviation and (
+            np.corrcoef(oof, y)[0, 1] > MIN_RESCALED_CORRELATION
+        )
+        is_centered = low - margin <= np.median(oof) <= high + margin
+        if is_centered and not (is_compressed or oof.std() > max_deviation):
+            return ""
+        is_log = y.min() >= 0 and abs(oof.mean() - np.log1p(y).mean()) < LOG_MEAN_TOLERANCE
+        hint = "; it looks like a logarithm, so save numpy.expm1 of it" if is_log else ""
+        return f"it averages {oof.mean():.4g}, and the target {y.mean():.4g}{hint}"
 
     def from_normal_scores(self, scores: Array, y: Array) -> Array:
         """Map standard normal scores, in their order, to this target's units."""
-        raise NotImplementedError
+        return y.mean() + y.std() * scores
 
     # Submissions and reports
 
@@ -343,52 +375,12 @@ class LearningTask:
 
 
 @dataclass(frozen=True)
-class ValueTask(LearningTask):
-    """A target that models predict as a number."""
-
-    @override
-    def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
-        # Levels follow the order of the predictions, with the frequencies of the unscored rows.
-        if not len(levels := np.sort(unscored_labels)):
-            return predictions.round()
-        return levels[predictions.argsort().argsort() * len(levels) // len(predictions)]
-
-    @override
-    def check_scale(self, oof: Array, test: Array, y: Array) -> str:
-        low, high = np.quantile(y, [0.02, 0.98])
-        margin = 0.01 * y.std()
-        min_deviation, max_deviation = np.multiply(SCALE_RATIO_RANGE, y.std())
-        is_compressed = 0 < oof.std() < min_deviation and (
-            np.corrcoef(oof, y)[0, 1] > MIN_RESCALED_CORRELATION
-        )
-        is_centered = low - margin <= np.median(oof) <= high + margin
-        if is_centered and not (is_compressed or oof.std() > max_deviation):
-            return ""
-        is_log = y.min() >= 0 and abs(oof.mean() - np.log1p(y).mean()) < LOG_MEAN_TOLERANCE
-        hint = "; it looks like a logarithm, so save numpy.expm1 of it" if is_log else ""
-        return f"it averages {oof.mean():.4g}, and the target {y.mean():.4g}{hint}"
-
-    @override
-    def from_normal_scores(self, scores: Array, y: Array) -> Array:
-        return y.mean() + y.std() * scores
-
-
-@dataclass(frozen=True)
-class RegressionTask(ValueTask):
+class RegressionTask(LearningTask):
     """A number."""
 
     kind = "regression"
-    can_forecast = True
-
-    @classmethod
-    @override
-    def accepts(cls, column: TargetColumn) -> bool:
-        return column.prediction_type == "value"
-
-    @classmethod
-    @override
-    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
-        return "value"
+    prediction_type = "value"
+    can_forecast: ClassVar[bool] = True
 
     @classmethod
     @override
@@ -399,13 +391,8 @@ class RegressionTask(ValueTask):
     def parse_labels(self, column: TargetColumn) -> Array:
         return column.parse_values()
 
-    @property
     @override
-    def settings(self) -> dict[str, Any]:
-        return {"task": self.kind}
-
-    @override
-    def compute_strata(self, y: Array) -> None:
+    def compute_strata(self, y: Array) -> Array | None:
         return None
 
     @override
@@ -419,20 +406,11 @@ class RegressionTask(ValueTask):
 
 
 @dataclass(frozen=True)
-class OrdinalTask(ValueTask):
+class OrdinalTask(LearningTask):
     """Ordered classes. Models predict a class index as a number, and cut points decide."""
 
     kind = "ordinal"
-
-    @classmethod
-    @override
-    def accepts(cls, column: TargetColumn) -> bool:
-        return column.prediction_type == "level"
-
-    @classmethod
-    @override
-    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
-        return "level"
+    prediction_type = "level"
 
     @classmethod
     @override
@@ -603,11 +581,6 @@ class MulticlassTask(_ClassTask):
 
     @property
     @override
-    def output_count(self) -> int:
-        return len(self.classes)
-
-    @property
-    @override
     def output_columns(self) -> slice:
         return slice(self.start, self.start + len(self.classes))
 
@@ -627,6 +600,68 @@ class MulticlassTask(_ClassTask):
         is_correct = predictions.argmax(axis=1) == y
         name = "probability of the most probable class"
         return CalibrationPoints(predictions.max(axis=1).clip(0, 1), is_correct, name, "accuracy")
+
+
+@dataclass(frozen=True)
+class MultilabelTask(BinaryTask):
+    """Whether the label `name` is among those that a cell of the column `source` lists."""
+
+    kind = "multilabel"
+    source: ListColumn = field(kw_only=True)
+
+    @classmethod
+    @override
+    def accepts(cls, column: TargetColumn) -> bool:
+        return column.has_label_lists
+
+    @classmethod
+    @override
+    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
+        if column.prediction_type == "ranking":
+            raise OofkitError(
+                f"{column.name} lists several labels per row, and a top-k metric scores one. "
+                'Choose a multi-label metric such as samples_f1, or set task = "multiclass".'
+            )
+        labels, style = column.describe_lists()
+        source = ListColumn(column.name, style)
+        return [cls(label, ("0", "1"), Logistic(), source=source) for label in labels]
+
+    @override
+    def parse_labels(self, column: TargetColumn) -> Array:
+        return column.encode_membership(self.name)
+
+    @property
+    @override
+    def settings(self) -> dict[str, Any]:
+        return {"task": self.kind}
+
+    @property
+    @override
+    def list_column(self) -> ListColumn:
+        return self.source
+
+    @override
+    def describe(self) -> str:
+        return f"{self.kind}, from the lists in {self.source.name}"
+
+
+@dataclass(frozen=True)
+class LabelSetTask(BinaryTask):
+    """All binary targets as one, for a joint metric. Its labels are `(rows, targets)`."""
+
+    @property
+    @override
+    def output_columns(self) -> slice:
+        return slice(None)
+
+    @override
+    def cast_labels(self, y: Array) -> Array:
+        return y  # One target's label may be missing.
+
+    @override
+    def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
+        labels = super().simulate_labels(predictions.ravel(), unscored_labels)
+        return labels.reshape(predictions.shape).astype(np.float64)
 
 
 def arrange_outputs(tasks: Iterable[LearningTask]) -> tuple[LearningTask, ...]:

@@ -17,6 +17,7 @@ from oofkit.errors import OofkitError
 BINARY_CLASS_COUNT = 2
 MAX_SIMPLIFIED_CLASSES = 8  # Each class costs an encoder one column per key.
 MARGIN_EPSILON = 1e-6  # Keeps the logit of a certain prediction finite, at about 14.
+RANGE_TOLERANCE = 1e-3  # Summed or rounded probabilities can lie this far outside [0, 1].
 MIN_PSEUDO_LABEL_PROBABILITY = 0.9  # Less certain labels add more errors than information.
 OFFSET_QUANTILES = (0.05, 0.95)  # The bulk of the values, whatever their outliers.
 MAX_OFFSET_RATIO = 200  # Beyond this, single precision keeps under five digits of the variation.
@@ -29,15 +30,21 @@ class Objective:
     Attributes
     ----------
     link : {"plain", "logit"}
-        The function from predictions to margins.
+        The name of the function from predictions to margins.
+    bounds : tuple of float
+        The range of the predictions.
     is_quadratic : bool
         One Newton step reaches the minimum.
+    loss_scale : float
+        The multiple of the loss that the derivatives refer to.
     predicts_margin : bool
         A booster's prediction is `from_margin` of its trees' sum, whatever the library's link.
     """
 
     link: ClassVar[Literal["plain", "logit"]] = "plain"
+    bounds: ClassVar[tuple[float, float]] = (-np.inf, np.inf)
     is_quadratic: ClassVar[bool] = False
+    loss_scale: ClassVar[float] = 1.0
     predicts_margin: ClassVar[bool] = False
 
     @property
@@ -73,21 +80,21 @@ class Objective:
         """Invert the link function."""
         return margin
 
-    def compute_loss(self, y: Array, predictions: Array, weights: Array | None) -> float:
-        """Return the weighted mean loss. A joint fit's targets count equally."""
-        weights = None if weights is None else weights.repeat(y[0].size)
-        return self._compute_mean_loss(
-            y.ravel(), predictions.reshape(-1, *self.output_shape), weights
-        )
+    def is_probability_range(self, min_value: float, max_value: float) -> bool:
+        """Return whether predictions within this range are probabilities, up to rounding."""
+        return False
 
-    def compute_total_loss(
-        self, y: Array, predictions: Array, weights: Array, smoothing: float
+    def validate_range(self, name: str, min_value: float, max_value: float) -> None:
+        """Raise `OofkitError` if the predictions `name` exceed `bounds` by more than rounding."""
+
+    def compute_loss(
+        self, y: Array, predictions: Array, weights: Array | None, smoothing: float = 0.0
     ) -> float:
-        """Return the sum whose derivative is `compute_gradient`. `weights` have a mean of 1."""
+        """Return the weighted mean loss of one target. A kink is rounded over `smoothing`."""
         raise NotImplementedError
 
     def compute_gradient(self, outputs: Array, predictions: Array, smoothing: float) -> Array:
-        """Differentiate by the margin. A kink in the loss is rounded over `smoothing`."""
+        """Differentiate each row's loss, times `loss_scale`, by the margin."""
         return predictions - outputs
 
     def compute_hessian(
@@ -96,17 +103,9 @@ class Objective:
         """Differentiate twice by the margin. Under `Softmax`, the probabilities stand for that."""
         raise NotImplementedError
 
-    def estimate_dispersion(self, mean_loss: float) -> float:
-        """Return the divisor that makes `compute_total_loss` a negative log-likelihood."""
-        return 1.0
-
     def fit_constant(self, y: Array, weights: Array | None) -> Array:
         """Return the `(outputs,)` prediction that minimizes the loss."""
         return np.average(self.encode_outputs(y), axis=0, weights=weights)
-
-    def compute_center(self, y: Array) -> float:
-        """Return a typical margin, from which sums of squares are accurate."""
-        return 0.0
 
     def compute_offset(self, y: Array) -> Array | float:
         """Return a constant to subtract, if single precision would lose the labels' variation."""
@@ -128,19 +127,12 @@ class Objective:
         """Return the mask of the predictions that can serve as labels, and those labels."""
         return np.ones(len(predictions), bool), predictions
 
-    def _compute_mean_loss(self, y: Array, predictions: Array, weights: Array | None) -> float:
-        raise NotImplementedError
-
 
 @dataclass(frozen=True)
 class ValueObjective(Objective):
     """A loss of the difference between values."""
 
     clip_quantiles: ClassVar[tuple[float, float]]
-
-    @override
-    def compute_center(self, y: Array) -> float:
-        return float(y.mean())
 
     @override
     def compute_offset(self, y: Array) -> Array | float:
@@ -160,27 +152,20 @@ class SquaredError(ValueObjective):
     """Minimized by the mean."""
 
     is_quadratic = True
+    loss_scale = 0.5
     clip_quantiles = (0.001, 0.999)  # Large values matter to a mean, so only the rarest go.
 
     @override
-    def compute_total_loss(
-        self, y: Array, predictions: Array, weights: Array, smoothing: float
+    def compute_loss(
+        self, y: Array, predictions: Array, weights: Array | None, smoothing: float = 0.0
     ) -> float:
-        return float(weights @ (np.square(predictions - y) / 2))
+        return float(np.average((predictions - y) ** 2, weights=weights))
 
     @override
     def compute_hessian(
         self, y: Array, predictions: Array, weights: Array, smoothing: float
     ) -> Array:
         return np.ones_like(predictions)
-
-    @override
-    def estimate_dispersion(self, mean_loss: float) -> float:
-        return 2 * mean_loss
-
-    @override
-    def _compute_mean_loss(self, y: Array, predictions: Array, weights: Array | None) -> float:
-        return float(np.average((predictions - y) ** 2, weights=weights))
 
 
 @dataclass(frozen=True)
@@ -196,11 +181,12 @@ class Quantile(ValueObjective):
         return 1 - 2 * self.quantile
 
     @override
-    def compute_total_loss(
-        self, y: Array, predictions: Array, weights: Array, smoothing: float
+    def compute_loss(
+        self, y: Array, predictions: Array, weights: Array | None, smoothing: float = 0.0
     ) -> float:
-        residuals = predictions - y
-        return float(weights @ (np.hypot(residuals, smoothing) + self.asymmetry * residuals))
+        errors = predictions - y
+        magnitudes = np.hypot(errors, smoothing) if smoothing else np.abs(errors)
+        return float(np.average(magnitudes + self.asymmetry * errors, weights=weights))
 
     @override
     def compute_gradient(self, outputs: Array, predictions: Array, smoothing: float) -> Array:
@@ -216,19 +202,10 @@ class Quantile(ValueObjective):
         return np.full_like(errors, np.average((smoothing / errors) ** 2 / errors, weights=weights))
 
     @override
-    def estimate_dispersion(self, mean_loss: float) -> float:
-        return mean_loss
-
-    @override
     def fit_constant(self, y: Array, weights: Array | None) -> Array:
         method: Any = "linear" if weights is None else "inverted_cdf"
         outputs = self.encode_outputs(y)
         return np.asarray(np.quantile(outputs, self.quantile, 0, weights=weights, method=method))
-
-    @override
-    def _compute_mean_loss(self, y: Array, predictions: Array, weights: Array | None) -> float:
-        errors = predictions - y
-        return float(np.average(np.abs(errors) + self.asymmetry * errors, weights=weights))
 
 
 @dataclass(frozen=True)
@@ -241,6 +218,7 @@ class ClassObjective(Objective):
     """The log loss of class indices from 0."""
 
     link = "logit"
+    bounds = (0.0, 1.0)
     predicts_margin = True
 
     @override
@@ -248,10 +226,21 @@ class ClassObjective(Objective):
         return to_logits(predictions, MARGIN_EPSILON)
 
     @override
-    def compute_total_loss(
-        self, y: Array, predictions: Array, weights: Array, smoothing: float
+    def compute_loss(
+        self, y: Array, predictions: Array, weights: Array | None, smoothing: float = 0.0
     ) -> float:
-        return log_loss(y, predictions, weights) * len(y)
+        return log_loss(y, predictions, weights)
+
+    @override
+    def is_probability_range(self, min_value: float, max_value: float) -> bool:
+        return bool(min_value >= -RANGE_TOLERANCE and max_value <= 1 + RANGE_TOLERANCE)
+
+    @override
+    def validate_range(self, name: str, min_value: float, max_value: float) -> None:
+        if not self.is_probability_range(min_value, max_value):
+            raise OofkitError(
+                f"{name} ranges from {min_value:.3g} to {max_value:.3g}; expected probabilities."
+            )
 
     @override
     def find_required_rows(self, y: Array) -> Array:
@@ -277,10 +266,6 @@ class ClassObjective(Objective):
         probabilities = to_class_columns(predictions)
         is_confident = probabilities.max(axis=1) >= MIN_PSEUDO_LABEL_PROBABILITY
         return is_confident, probabilities[is_confident].argmax(axis=1)
-
-    @override
-    def _compute_mean_loss(self, y: Array, predictions: Array, weights: Array | None) -> float:
-        return log_loss(y, predictions, weights)
 
 
 @dataclass(frozen=True)

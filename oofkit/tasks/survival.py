@@ -9,21 +9,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import itemgetter
-from typing import Any, ClassVar, override
+from typing import ClassVar, override
 
 import numpy as np
 
 from oofkit.arrays import EPSILON, Array
-from oofkit.tasks.labels import TrainingTarget
-from oofkit.tasks.learning_tasks import (
-    LearningTask,
-    PredictionType,
-    SubmissionFormat,
-    TargetColumn,
-    ValueTask,
-)
+from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget, fit_scale
+from oofkit.tasks.learning_tasks import RegressionTask, TargetColumn
 from oofkit.tasks.objectives import Logistic, Objective, SquaredError
-from oofkit.tasks.target_transforms import TargetPart, TargetTransform, fit_scale
 
 TIME_COLUMN = "time"
 EVENT_COLUMN = "event"
@@ -147,11 +140,12 @@ class TwoPartTransform(TargetTransform):
 
 
 @dataclass(frozen=True)
-class SurvivalTask(ValueTask):
+class SurvivalTask(RegressionTask):
     """A time to an event, which some rows only bound from below."""
 
     kind = "survival"
     portfolio = "survival"
+    can_forecast = False
     target_transforms: ClassVar = {
         "two-part": TwoPartTransform(),
         "cox": LikelihoodTransform(Cox()),
@@ -162,16 +156,6 @@ class SurvivalTask(ValueTask):
     @override
     def accepts(cls, column: TargetColumn) -> bool:
         return isinstance(column.objective, RiskScoreError)
-
-    @classmethod
-    @override
-    def infer_prediction_type(cls, submission_format: SubmissionFormat | None) -> PredictionType:
-        return "value"
-
-    @classmethod
-    @override
-    def from_column(cls, column: TargetColumn) -> list[LearningTask]:
-        return [cls(column.name, objective=column.objective)]
 
     @override
     def parse_columns(self, column: TargetColumn) -> dict[str, Array]:
@@ -185,11 +169,6 @@ class SurvivalTask(ValueTask):
         y[is_labeled] = compute_risk_scores(times[is_labeled], events[is_labeled])
         return y
 
-    @property
-    @override
-    def settings(self) -> dict[str, Any]:
-        return {"task": self.kind}
-
     @override
     def compute_strata(self, y: Array) -> Array | None:
         if len(y) < STRATUM_COUNT * MIN_STRATUM_ROWS:
@@ -198,9 +177,9 @@ class SurvivalTask(ValueTask):
         return ranks * STRATUM_COUNT // len(y)
 
     @override
-    def describe(self) -> str:
-        return f"{self.kind}, where a higher prediction means an earlier event"
+    def is_skewed(self, y: Array) -> bool:
+        return False  # Risk scores are bounded, and have no logarithm.
 
     @override
-    def list_formats(self, prediction_type: PredictionType) -> list[SubmissionFormat]:
-        return ["value"]
+    def describe(self) -> str:
+        return f"{self.kind}, where a higher prediction means an earlier event"

@@ -27,7 +27,6 @@ from oofkit.ensembles import (
     fit_ensemble,
 )
 from oofkit.ensembles.parallel import map_in_threads
-from oofkit.ensembles.prediction_matrix import is_probability_range
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.features import Vectorizer
 from oofkit.features.serialization import try_serialize_pipeline
@@ -160,12 +159,8 @@ class EnsembleBuilder:
             raise OofkitError(f"weight must be above 0 and at most 1; got {weight}.")
         if not np.isfinite(test).all():
             raise OofkitError("The test-only file has missing values or infinities.")
-        has_probabilities = self.competition.evaluator.targets[0].objective.link == "logit"
-        if has_probabilities and not is_probability_range(test.min(), test.max()):
-            raise OofkitError(
-                f"The test-only file ranges from {test.min():.3g} to {test.max():.3g}; "
-                "expected probabilities."
-            )
+        objective = self.competition.evaluator.targets[0].objective
+        objective.validate_range("The test-only file", test.min(), test.max())
         self._validate_name(name, [record])
         predictions = self.store.load(record)
         scaled = [metric.to_training_scale(values) for values in (predictions.test, test)]

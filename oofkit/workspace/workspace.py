@@ -333,7 +333,7 @@ class Workspace:
         self,
         members: Sequence[str] | Mapping[str, float] | None = None,
         *,
-        space: ensembles.Link = "plain",
+        space: ensembles.LinkName = "plain",
         name: str = "",
     ) -> Result:
         """Average prediction sets.

@@ -25,10 +25,10 @@ def make_stack_objective(metric, task):
     is_classification = task != "regression"
     values = np.array([to_logits(v, 1e-5) if is_classification else v for v in oof.values()])
     plan = CVPlan((np.arange(200) % 4)[None])
-    matrix = PredictionMatrix(values, "logit" if is_classification else "plain", cv_plan=plan)
+    matrix = PredictionMatrix(values, cv_plan=plan)
     rng = np.random.default_rng(0)
     target = make_scoring_target(find_metric(metric), y, rng.uniform(0.5, 2, 200))
-    return StackObjective(matrix, target), rng.uniform(0.1, 0.5, 3 + matrix.output_count)
+    return StackObjective.create(matrix, target), rng.uniform(0.1, 0.5, 3 + matrix.output_count)
 
 
 SMOOTH_CASES = [("rmse", "regression"), ("logloss", "binary"), ("logloss", "multiclass")]

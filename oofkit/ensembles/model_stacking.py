@@ -1,21 +1,21 @@
-"""XGBoost as a level-2 model on the members' predictions and optional features."""
+"""XGBoost or any scikit-learn estimator as a level-2 model, on members and optional features."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, override
 
 import numpy as np
 
 from oofkit.arrays import Array, normalize_rows
 from oofkit.ensembles.base import Ensembler, WeightedSum, register_ensembler
-from oofkit.ensembles.linear_stacking import FoldEffects, LinearStack
+from oofkit.ensembles.linear_stacking import FoldEffects, StackObjective
 from oofkit.ensembles.prediction_matrix import (
-    Link,
     LinkedPredictions,
+    LinkName,
     PredictionMatrix,
     compute_large_offset,
 )
-from oofkit.errors import OofkitError, import_booster
+from oofkit.errors import OofkitError, import_booster, wrap_user_errors
 from oofkit.evaluation import CVPlan
 from oofkit.metrics import ScoringTarget
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError
@@ -48,6 +48,12 @@ LARGE_TABLE_ROWS = 50_000
 LARGE_TABLE_PARAMS = {"learning_rate": 0.25, "subsample": 1}
 
 
+def _build_inputs(members: LinkedPredictions, member_indices: Array, offset: float = 0.0) -> Array:
+    """Return the outputs of the members at `member_indices` less `offset`, then the features."""
+    columns = [members.get_member(index) - offset for index in member_indices]
+    return np.column_stack(columns if members.features is None else [*columns, members.features])
+
+
 @dataclass(frozen=True)
 class FittedXGBoostStack:
     """A booster on the members at `column_indices`, optionally added to a linear stack.
@@ -58,8 +64,8 @@ class FittedXGBoostStack:
     weights: Array
     column_indices: Array
     offset: float
-    base_stack: WeightedSum | None = None
-    booster: Any = None
+    base_stack: WeightedSum | None
+    booster: Any
 
     @property
     def required_indices(self) -> Array:
@@ -68,18 +74,10 @@ class FittedXGBoostStack:
             return self.column_indices
         return np.union1d(self.column_indices, self.base_stack.required_indices)
 
-    def build_inputs(self, members: LinkedPredictions) -> tuple[Array, Any]:
-        """Return the booster's `(rows, columns)` matrix, and its base margin or None."""
-        columns = [members.get_member(index) - self.offset for index in self.column_indices]
-        if members.features is not None:
-            columns.append(members.features)
-        if self.base_stack is None:
-            return np.column_stack(columns), None
-        return np.column_stack(columns), self.base_stack.compute_margin(members) - self.offset
-
     def predict(self, members: LinkedPredictions) -> Array:
         """Return the predictions on the training scale."""
-        X, base_margin = self.build_inputs(members)
+        X = _build_inputs(members, self.column_indices, self.offset)
+        base_margin = self.base_stack and self.base_stack.compute_margin(members) - self.offset
         self.booster.set_param("nthread", _get_thread_count(len(X)))
         predictions = np.asarray(self.booster.inplace_predict(X, base_margin=base_margin), float)
         return predictions + self.offset if predictions.ndim == 1 else normalize_rows(predictions)
@@ -103,8 +101,8 @@ class XGBoostStack(Ensembler):
             raise OofkitError(f"rounds must be at least 1; got {self.rounds}.")
 
     @override
-    def get_link(self, target: ScoringTarget) -> Link:
-        return "plain" if self.rounds else LinearStack().get_link(target)
+    def get_link(self, target: ScoringTarget) -> LinkName:
+        return "plain" if self.rounds else target.objective.link
 
     @override
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedXGBoostStack:
@@ -120,8 +118,8 @@ class XGBoostStack(Ensembler):
     ) -> FittedXGBoostStack:
         xgboost = import_booster("xgboost")
 
-        stack = FittedXGBoostStack(np.ones(len(matrix)), np.arange(len(matrix)), offset)
-        X, _ = stack.build_inputs(matrix)
+        column_indices = np.arange(len(matrix))
+        X = _build_inputs(matrix, column_indices, offset)
         data = xgboost.DMatrix(
             X,
             target.y_true - offset,
@@ -133,23 +131,22 @@ class XGBoostStack(Ensembler):
         for column_name, gain in booster.get_score(importance_type="total_gain").items():
             gains[int(column_name.removeprefix("f"))] = np.sum(gain)
         gains = gains[: len(matrix) * matrix.output_count].reshape(len(matrix), -1).sum(axis=1)
-        return replace(stack, weights=gains / (gains.sum() or 1), booster=booster)
+        return FittedXGBoostStack(gains / (gains.sum() or 1), column_indices, offset, None, booster)
 
     def _fit_from_linear_stack(
         self, matrix: PredictionMatrix, target: ScoringTarget, offset: float, params: dict[str, Any]
     ) -> FittedXGBoostStack:
         xgboost = import_booster("xgboost")
 
-        base_stack = LinearStack().minimize_training_loss(matrix, target)
+        base_stack = StackObjective.create(matrix, target).minimize()
         member_count = max(MAX_MEMBER_COLUMNS // matrix.output_count, 2)
         column_indices = np.argsort(-abs(base_stack.weights), kind="stable")[:member_count]
-        stack = FittedXGBoostStack(base_stack.weights, column_indices, offset, base_stack)
-        X, base_margin = stack.build_inputs(matrix)
+        X = _build_inputs(matrix, column_indices, offset)
+        base_margin = base_stack.compute_margin(matrix) - offset
         y = target.y_true - offset
         weights = target.compute_training_weights()
         fold_effects = FoldEffects.estimate(matrix, weights)
-        column_effects = fold_effects.get_column_effects(column_indices)
-        X[:, : column_effects.shape[1]] -= column_effects
+        fold_effects.correct_columns(X, column_indices)
         base_margin = fold_effects.correct_margin(base_margin, base_stack.weights)
         is_validation = _make_validation_mask(matrix)
         # A table of a few rows can leave one side empty, which XGBoost refuses.
@@ -175,7 +172,7 @@ class XGBoostStack(Ensembler):
             ],
             verbose_eval=False,
         )
-        return replace(stack, booster=booster)
+        return FittedXGBoostStack(base_stack.weights, column_indices, offset, base_stack, booster)
 
 
 def _get_thread_count(row_count: int) -> int:
@@ -190,3 +187,77 @@ def _make_validation_mask(matrix: PredictionMatrix) -> Array:
         plan = CVPlan(np.zeros((1, matrix.row_count), np.int8))
     inner_fold_ids = plan.make_inner_fold_ids(np.arange(matrix.row_count))
     return inner_fold_ids >= INNER_FOLD_COUNT - VALIDATION_INNER_FOLDS
+
+
+@dataclass(frozen=True)
+class FittedEstimatorStack:
+    """A fitted estimator on every member. `class_count` is 0 for values."""
+
+    estimator: Any
+    member_count: int
+    class_count: int
+
+    @property
+    def weights(self) -> Array:
+        """Equal weights, since an arbitrary estimator reports none."""
+        return np.full(self.member_count, 1 / self.member_count)
+
+    @property
+    def required_indices(self) -> Array:
+        """The indices of all members."""
+        return np.arange(self.member_count)
+
+    def predict(self, members: LinkedPredictions) -> Array:
+        """Return values on the training scale, or probabilities."""
+        X = _build_inputs(members, self.required_indices)
+        with wrap_user_errors("The level-2 estimator"):
+            if not self.class_count:
+                return np.ravel(self.estimator.predict(X))
+            probabilities = np.zeros((len(X), self.class_count))
+            # A rare class can be absent from the training folds.
+            probabilities[:, self.estimator.classes_] = self.estimator.predict_proba(X)
+        return probabilities[:, 1] if members.get_member(0).ndim == 1 else probabilities
+
+
+@dataclass(frozen=True)
+class EstimatorStack(Ensembler):
+    """Fits a scikit-learn estimator on the members' values or logits, and optional features.
+
+    Parameters
+    ----------
+    estimator : estimator
+        A regressor, or for classes a classifier with `predict_proba`. It is cloned for each fit.
+    """
+
+    name = "estimator-stack"
+    estimator: Any
+
+    @override
+    def get_link(self, target: ScoringTarget) -> LinkName:
+        return target.objective.link
+
+    @override
+    def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedEstimatorStack:
+        from sklearn.base import clone, is_classifier
+
+        class_count = target.objective.class_count
+        with wrap_user_errors("The level-2 estimator"):
+            estimator = clone(self.estimator)
+        if bool(class_count) != is_classifier(estimator):
+            raise OofkitError(
+                f"The level-2 estimator must be a {'classifier' if class_count else 'regressor'} "
+                f"for {target.metric.name}; got {type(estimator).__name__}."
+            )
+        unseeded_names = [
+            name
+            for name, value in estimator.get_params().items()
+            if name.endswith("random_state") and value is None
+        ]
+        estimator.set_params(**dict.fromkeys(unseeded_names, 0))
+        weights = target.compute_training_weights()
+        X = _build_inputs(matrix, np.arange(len(matrix)))
+        FoldEffects.estimate(matrix, weights).correct_columns(X, np.arange(len(matrix)))
+        options = {"sample_weight": weights} if np.ptp(weights) else {}
+        with wrap_user_errors("The level-2 estimator"):
+            estimator.fit(X, target.y_true, **options)
+        return FittedEstimatorStack(estimator, len(matrix), class_count)
