@@ -1,7 +1,7 @@
 """A small candidate for every registered model, for the contract tests."""
 
 from oofkit import Candidate, Features
-from oofkit.features import Arithmetic, Crosses, TargetEncoding
+from oofkit.features import AdditiveScores, Arithmetic, Crosses, Imputation, TargetEncoding
 from oofkit.forecasting.forecaster import PanelModel
 from oofkit.models import MODELS
 
@@ -24,7 +24,9 @@ AVAILABLE_MODELS = [
     if not (model.get_unavailable_reason() or issubclass(model, PanelModel))
 ]
 LEARNERS = [name for name in AVAILABLE_MODELS if name not in ("constant", "rule")]
-ALL_ENCODERS = Features(TargetEncoding(numbers=True), Crosses(), Arithmetic())
+ALL_ENCODERS = Features(
+    TargetEncoding(numbers=True), Crosses(), Arithmetic(), AdditiveScores(), Imputation()
+)
 TWO_FOLDS = 'folds = { kind = "plain", count = 2 }\n'
 
 

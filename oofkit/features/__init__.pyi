@@ -5,9 +5,12 @@ from .base import FoldData as FoldData
 from .column_roles import IdCategories as IdCategories
 from .column_roles import find_id_columns as find_id_columns
 from .column_roles import find_text_columns as find_text_columns
+from .crosses import AllPairs as AllPairs
 from .crosses import CategoryPairs as CategoryPairs
 from .crosses import Crosses as Crosses
 from .embeddings import TextEmbeddings as TextEmbeddings
+from .linear import AdditiveScores as AdditiveScores
+from .linear import Imputation as Imputation
 from .matrix import FeatureMatrix as FeatureMatrix
 from .pipeline import Features as Features
 from .preprocessing import NumericPreprocessor as NumericPreprocessor

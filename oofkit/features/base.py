@@ -4,11 +4,13 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar, NamedTuple, Protocol
 
+import numpy as np
 import pandas as pd
 
 from oofkit.arrays import Array
 from oofkit.features.matrix import FeatureMatrix, SparseMatrix
 from oofkit.tasks import TrainingTarget
+from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 MAX_ENCODED_ELEMENTS = 120_000_000  # 480 MB in single precision, for one encoder and fold.
 
@@ -79,6 +81,15 @@ class FoldData:
     def simplified_target(self) -> TrainingTarget:
         """The target with rare classes merged or outlying values clipped."""
         return self.target.simplify()
+
+    def select_source_folds(self, omitted_count: int = 1) -> Array:
+        """Return which inner folds' labels may encode each inner fold, as a square boolean array.
+
+        They are the earlier ones under time order, and otherwise all but `omitted_count`, which
+        include the fold itself.
+        """
+        lags = np.subtract.outer(np.arange(INNER_FOLD_COUNT), np.arange(INNER_FOLD_COUNT))
+        return lags > 0 if self.target.is_time_ordered else lags % INNER_FOLD_COUNT >= omitted_count
 
 
 class FittedEncoder(Protocol):

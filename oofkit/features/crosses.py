@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from typing import ClassVar, override
 
 import numpy as np
@@ -29,6 +29,7 @@ MAX_SCORED_ROWS = 120_000  # Hundreds of crosses are scored, each in a pass over
 MAX_KEY_COLUMNS = 20  # The pairs grow quadratically.
 MAX_KEYS = 24  # A number can give two keys: its values, and its bins.
 MAX_PAIRED_COLUMNS = 13  # Their 78 pairs, with counts, fill `MAX_ENCODED_COLUMNS`.
+MAX_ALL_PAIRS_COLUMNS = 9  # Their 90 encodings already make a booster three times as slow.
 MIN_ROWS_PER_CODE = 3  # With fewer, most rows have no neighbor in their group.
 BIN_COUNT = 12  # A pair of binned columns then has 144 well-filled cells.
 MIN_BINNED_VALUES = 4 * BIN_COUNT  # Fewer values serve as bins themselves.
@@ -81,6 +82,24 @@ class Crosses(Encoder):
         crosses = _select_crosses(codes, z_scores, residuals, self.most)
         crossed_keys = (_cross_keys([keys[name] for name in cross]) for cross in crosses)
         return encode_keys(fold, crossed_keys, with_counts=True)
+
+
+@dataclass(frozen=True)
+class AllPairs(Encoder):
+    """Adds the mean target and the row count of the nine most useful columns, and of their pairs.
+
+    Each value of a number is a category, since a synthetic table repeats its source's values.
+    """
+
+    @override
+    def fit_transform(self, fold: FoldData) -> tuple[FittedTargetEncoding, FeatureMatrix]:
+        row_indices = np.arange(len(fold.target.y))
+        model = fit_proxy_model(fold.X_train, fold.simplified_target, row_indices)
+        keys = _select_keys(fold.matrix, model.feature_importance("gain"))
+        value_keys = [key for key in keys.values() if key.discretizers[0].has_levels]
+        value_keys = value_keys[:MAX_ALL_PAIRS_COLUMNS]
+        pairs = map(_cross_keys, combinations(value_keys, 2))
+        return encode_keys(fold, chain(value_keys, pairs), with_counts=True)
 
 
 @dataclass(frozen=True)

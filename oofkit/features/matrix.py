@@ -1,6 +1,6 @@
 """The numeric input of a model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -100,6 +100,11 @@ class FeatureMatrix:
             values = self.values.T.take(rows, axis=1).T
         sparse = None if self.sparse is None else self.sparse[rows]
         return replace(self, values=values, sparse=sparse, group_codes=None)
+
+    def map_chunks(self, function: Callable[[Self], Array], chunk_rows: int) -> Array:
+        """Apply `function` to `chunk_rows` rows at a time, which bounds its memory."""
+        starts = range(0, max(len(self), 1), chunk_rows)
+        return np.concatenate([function(self.take(slice(i, i + chunk_rows))) for i in starts])
 
     def take_columns(self, indices: Array) -> Self:
         """Return the dense columns at `indices`, and the whole sparse block."""

@@ -12,7 +12,6 @@ import pandas as pd
 from oofkit.arrays import Array, subsample_rows
 from oofkit.features.base import MAX_ENCODED_ELEMENTS, Encoder, FoldData
 from oofkit.features.matrix import FeatureMatrix
-from oofkit.tasks import TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 MAX_QUANTILE_ROWS = 20_000  # Estimates a bin's edge to under one percent.
@@ -179,8 +178,7 @@ def encode_keys(
     fold: FoldData, keys: Iterable[GroupingKey], *, with_counts: bool
 ) -> tuple[FittedTargetEncoding, FeatureMatrix]:
     """Target-encode as many of the leading `keys` as the memory bound allows."""
-    target = fold.simplified_target
-    outputs = target.outputs.T
+    outputs = fold.simplified_target.outputs.T
     row_count = len(fold.matrix)
     max_columns = min(MAX_ENCODED_ELEMENTS // row_count, MAX_ENCODED_COLUMNS)
     tables = []
@@ -192,7 +190,7 @@ def encode_keys(
             name = f"{key.name} target" + (f" {output_index}" if len(outputs) > 1 else "")
             # One more group than was seen: it has no rows, so it gets the overall mean.
             group_columns[name], columns[name] = _compute_group_means(
-                group_indices, len(group_codes) + 1, y, target
+                group_indices, len(group_codes) + 1, y, fold
             )
         name = f"{key.name} count" if with_counts else ""
         if with_counts:
@@ -204,12 +202,13 @@ def encode_keys(
 
 
 def _compute_group_means(
-    group_indices: Array, group_count: int, y: Array, target: TrainingTarget
+    group_indices: Array, group_count: int, y: Array, fold: FoldData
 ) -> tuple[Array, Array]:
     """Return each group's smoothed mean, and each row's encoding.
 
     Each inner fold is encoded from most of the others, or under time order from the earlier ones.
     """
+    target = fold.target
     train_groups = group_indices[: len(y)]
     weights = np.ones(len(y)) if target.sample_weight is None else target.sample_weight
     prior = np.average(y, weights=weights)
@@ -223,10 +222,7 @@ def _compute_group_means(
     smoothing = _estimate_smoothing(sums.sum(axis=0), counts.sum(axis=0), y - prior, weights)
     group_means = sums.sum(axis=0) / (counts.sum(axis=0) + smoothing)
     encoded = group_means[group_indices]
-    lags = np.subtract.outer(*[np.arange(INNER_FOLD_COUNT)] * 2)
-    is_source = (
-        lags > 0 if target.is_time_ordered else lags % INNER_FOLD_COUNT >= OMITTED_FOLD_COUNT
-    )
+    is_source = fold.select_source_folds(OMITTED_FOLD_COUNT)
     encoded[: len(y)] = (is_source @ sums / (is_source @ counts + smoothing)).take(cells)
     return (group_means + prior).astype(np.float32), (encoded + prior).astype(np.float32)
 

@@ -1,16 +1,21 @@
 """What the encoders find, and how they treat weights and unseen values."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from helpers import create_workspace, make_tables
 from model_candidates import TWO_FOLDS
 
 from oofkit.features import (
+    AdditiveScores,
+    AllPairs,
     Arithmetic,
     CategoryPairs,
     Crosses,
     FeatureMatrix,
     FoldData,
+    Imputation,
     TargetEncoding,
 )
 from oofkit.tasks import Logistic, TrainingTarget
@@ -25,7 +30,9 @@ def make_shop_fold(y, sample_weight=None):
 
 
 @pytest.mark.parametrize(
-    "encoder", [Crosses(), Crosses(digits=True), CategoryPairs(), Arithmetic()], ids=repr
+    "encoder",
+    [Crosses(), Crosses(digits=True), CategoryPairs(), AllPairs(), Arithmetic()],
+    ids=repr,
 )
 def test_encoder_finds_an_interaction_that_single_columns_lack(encoder):
     train, test, sample = make_tables("regression", row_count=3000)
@@ -79,3 +86,45 @@ def test_crosses_with_digits_finds_an_effect_of_the_cents(dtype):
     encoded = Crosses(digits=True).fit_transform(fold)[0].transform(matrix)
     column = encoded.values[:, encoded.names.index("price digit of 0.01 target")]
     assert ((column > 0.5) == (cents % 10 == 9)).all()
+
+
+def make_sum_fold(**target_fields):
+    """Return 2,000 training rows and 500 others, whose target is the sum of their 20 columns."""
+    values = np.random.default_rng(0).poisson(5, (2500, 20)).astype(float)
+    matrix = FeatureMatrix.from_columns({f"x{i}": x for i, x in enumerate(values.T)}, len(values))
+    y = values.sum(axis=1)
+    target = TrainingTarget(y[:2000], inner_fold_ids=np.arange(2000) // 200, **target_fields)
+    return FoldData(matrix, target), y
+
+
+def test_additive_scores_recover_the_sum_of_many_columns():
+    fold, y = make_sum_fold()
+    _, columns = AdditiveScores().fit_transform(fold)
+    assert np.corrcoef(columns.values[:, 0], y)[0, 1] > 0.995
+
+
+@pytest.mark.parametrize("is_time_ordered", [False, True])
+def test_additive_scores_ignore_their_own_and_later_labels(is_time_ordered):
+    fold, _ = make_sum_fold(is_time_ordered=is_time_ordered)
+    _, before = AdditiveScores().fit_transform(fold)
+    is_relabeled = fold.target.inner_fold_ids == 4
+    y = fold.target.y.copy()
+    y[is_relabeled] = y[is_relabeled][::-1]
+    _, after = AdditiveScores().fit_transform(FoldData(fold.matrix, replace(fold.target, y=y)))
+    is_changed = np.abs(after.values - before.values)[:2000, 0] > 1e-3
+    expected_ids = {5, 6, 7, 8, 9} | (set() if is_time_ordered else {0, 1, 2, 3})
+    assert set(fold.target.inner_fold_ids[is_changed]) == expected_ids
+
+
+def test_imputation_estimates_missing_values_from_a_related_column():
+    rng = np.random.default_rng(0)
+    length = rng.normal(size=1000)
+    weight = np.exp(length + rng.normal(0, 0.1, 1000))
+    is_missing = np.arange(1000) % 10 == 0
+    columns = {"length": length, "weight": np.where(is_missing, np.nan, weight)}
+    matrix = FeatureMatrix.from_columns(columns | {"noise": rng.normal(size=1000)}, 1000)
+    fold = FoldData(matrix, TrainingTarget(length, inner_fold_ids=np.arange(1000) % 10))
+    _, added = Imputation().fit_transform(fold)
+    assert set(added.names) == {"length residual", "weight residual", "weight imputed"}
+    imputed = added.values[is_missing, added.names.index("weight imputed")]
+    assert np.corrcoef(imputed, np.log(weight[is_missing]))[0, 1] > 0.95
