@@ -6,9 +6,12 @@ from typing import Self
 from oofkit.arrays import subsample_rows
 from oofkit.competition import Competition
 from oofkit.features import (
+    AdditiveScores,
+    AllPairs,
     Arithmetic,
     CategoryPairs,
     Crosses,
+    Imputation,
     TargetEncoding,
     TextEmbeddings,
     TextNgrams,
@@ -39,6 +42,9 @@ ENCODER_COSTS: dict[type, float] = {
     CategoryPairs: 0.25,
     Crosses: 0.2,
     Arithmetic: 0.3,
+    AllPairs: 0.08,
+    AdditiveScores: 0.03,
+    Imputation: 0.01,
 }
 """Seconds for one fold and target of the reference table."""
 SELECTION_EXPONENTS: dict[type, float] = {Crosses: 0.8, Arithmetic: 0.5}

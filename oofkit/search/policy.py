@@ -14,13 +14,14 @@ from oofkit.models.boosting import Booster
 from oofkit.search.costs import TableProfile
 from oofkit.search.variants import drop_costly_encoders, mutate_candidate, subsample
 
-# A candidate that adapts to its time limit gets between these fractions of the available time. One
-# converged model is worth more than several truncated ones, and a second family more than a
-# slightly lower learning rate.
-MIN_TIME_FRACTION = 0.4
+# A candidate that adapts to its time limit gets between these fractions of the available time. The
+# first four or five candidates give nearly all of an ensemble's gain.
+MIN_TIME_FRACTION = 0.22
 MAX_TIME_FRACTION = 0.65
+SUFFICIENT_FRACTION = 0.5
+"""Of a model's usual time. A booster then doubles its learning rate, which an ensemble offsets with
+twice the members. With less, a model adds nothing to its own family."""
 MAX_ENCODER_FRACTION = 0.3  # Of the available time. Encoders cannot be shortened, and models can.
-MIN_REPEAT_FRACTION = 0.6  # Of its usual time. With less, a model adds nothing to its own family.
 MIN_FIT_SECONDS = 0.2  # A shorter fit is mostly overhead.
 LIMITED_FRACTION = 0.7  # A fold that used this much of its time limit was shortened by it.
 PRIOR_SECONDS = 0.5  # The weight of a prior. A shorter fold says little about other fits.
@@ -306,7 +307,7 @@ class SearchPolicy:
         fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
         family = _get_family(spec)
         if any(_get_family(t.spec) is family and not t.has_failed for t in self.trials.values()):
-            fraction = max(fraction, MIN_REPEAT_FRACTION)
+            fraction = max(fraction, SUFFICIENT_FRACTION)
         overhead_seconds = MIN_FIT_SECONDS * self._profile.count_fits(spec)
         return max(fraction * self.estimate_fold_seconds(spec), overhead_seconds)
 
@@ -326,7 +327,8 @@ class SearchPolicy:
             fraction * available_seconds for fraction in (MIN_TIME_FRACTION, MAX_TIME_FRACTION)
         ]
         min_seconds = self._get_min_seconds(spec)
-        seconds = max(statistics.median([self.estimate_fold_seconds(spec), *bounds]), min_seconds)
+        sufficient_seconds = SUFFICIENT_FRACTION * self.estimate_fold_seconds(spec)
+        seconds = max(statistics.median([sufficient_seconds, *bounds]), min_seconds)
         anytime_successors = [
             other for other in successors if MODELS[other.model].resources.min_time_fraction < 1
         ]

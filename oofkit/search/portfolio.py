@@ -71,6 +71,7 @@ _SMALL_TABLE_SPECS = [
     create_candidate("mlp-wide", "mlp", "encoded", 2, _WIDE_MLP),
     create_candidate("lightgbm-log", "lightgbm", "rich", 0.6, _ENCODED, _LOG),
     create_candidate("catboost-encoded", "catboost", "encoded", 0.9, _CATBOOST),
+    create_candidate("lightgbm-full", "lightgbm", "full", 1, _RANDOM | {"learning_rate": 0.06}),
     create_candidate("mlp-rich", "mlp", "rich", 1.3),
     create_candidate("xgboost-deep", "xgboost", "derived", 0.9, _DEEP | {"reg_lambda": 1}),
     create_candidate(
@@ -202,7 +203,7 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         specs[SECONDARY_RANK:SECONDARY_RANK] = _DIVERSITY_SPECS
     if profile.column_count < MIN_WIDE_COLUMNS and (id_columns := find_id_columns(competition)):
         if len(id_columns) >= MIN_ID_COLUMN_FRACTION * profile.column_count:
-            specs[1:1] = _ID_SPECS
+            specs = [*_ID_SPECS, *map(_add_id_categories, specs)]
         else:
             specs.insert(SECONDARY_RANK, _ID_CATBOOST_SPEC)
     if profile.output_count >= MIN_MANY_OUTPUTS and is_large:
@@ -247,3 +248,7 @@ def _has_skewed_targets(competition: Competition) -> bool:
 
 def _add_text_scores(spec: Candidate) -> Candidate:
     return replace_features(spec, Features(spec.features, FEATURE_SETS["text"]))
+
+
+def _add_id_categories(spec: Candidate) -> Candidate:
+    return replace_features(spec, Features(FEATURE_SETS["ids"], spec.features))

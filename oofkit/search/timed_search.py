@@ -180,6 +180,9 @@ class TimedSearch:
                     break
         if not self._has_record:
             raise_if_all_failed(failures)
+        fold_seconds = sum(sum(trial.fold_seconds) for trial in self._state.trials.values())
+        core_seconds = self._scheduler.slot_count * (self._scheduler.clock() - self._origin_time)
+        logger.info("Models used %.0f%% of the cores' time.", 100 * fold_seconds / core_seconds)
         if self._unused_fraction > MAX_UNUSED_FRACTION:
             logger.info(
                 "The search ends %.0f s early: no untried candidate would finish in that time.",

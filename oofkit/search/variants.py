@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 
 from oofkit.features import (
+    AdditiveScores,
+    AllPairs,
     Arithmetic,
     CategoryPairs,
     Crosses,
     Features,
     IdCategories,
+    Imputation,
     TargetEncoding,
     TextEmbeddings,
     TextNgrams,
@@ -24,12 +27,16 @@ from oofkit.models import MODELS, Candidate
 FEATURE_SETS = {
     "plain": Features(),
     "encoded": Features(TargetEncoding()),
+    "additive": Features(TargetEncoding(), AdditiveScores()),
     "derived": Features(Arithmetic()),
     "crossed": Features(TargetEncoding(), Crosses()),
     "rich": Features(TargetEncoding(), Crosses(), Arithmetic()),
+    "scored": Features(TargetEncoding(), Crosses(), AdditiveScores()),
+    "full": Features(TargetEncoding(), Crosses(), Arithmetic(), AdditiveScores(), Imputation()),
+    "paired": Features(TargetEncoding(), AllPairs(), AdditiveScores()),
     "numbers": Features(TargetEncoding(numbers=True), Crosses()),
     "digits": Features(TargetEncoding(), Crosses(24, digits=True)),
-    "original": Features(TargetEncoding(), Crosses(), original="columns"),
+    "original": Features(TargetEncoding(), Crosses(), AdditiveScores(), original="columns"),
     "ids": Features(IdCategories()),
     "pairs": Features(TargetEncoding(), CategoryPairs()),
     "ngrams": Features(TextNgrams()),
@@ -84,8 +91,10 @@ def drop_costly_encoders(candidate: Candidate) -> Candidate:
     """
     keys = get_feature_set(candidate.features).split("-")
     kept_keys = [key for key in keys if key == "text" or not FEATURE_SETS[key].encoders]
-    if TargetEncoding() in candidate.features.encoders and "encoded" not in keys:
-        kept_keys.insert(0, "encoded")
+    encoders = candidate.features.encoders
+    cheap_key = "additive" if AdditiveScores() in encoders else "encoded"
+    if TargetEncoding() in encoders and cheap_key not in keys:
+        kept_keys.insert(0, cheap_key)
     return replace_features(candidate, _combine_features(kept_keys))
 
 

@@ -26,7 +26,14 @@ from oofkit.training.tasks import Tracked
 FOLD_SECONDS = {"lightgbm": 20, "xgboost": 25, "catboost": 35, "mlp": 15, "splines": 8}
 """Invented times of one fold, for the tests of decisions."""
 DEFAULT_FOLD_SECONDS = 2
-SHARED_TASK_SECONDS = {"TargetEncoding": 0.3, "Crosses": 3, "Arithmetic": 2}
+SHARED_TASK_SECONDS = {
+    "TargetEncoding": 0.3,
+    "Crosses": 3,
+    "Arithmetic": 2,
+    "AllPairs": 1.5,
+    "AdditiveScores": 0.5,
+    "Imputation": 0.2,
+}
 BACKGROUND_TASK_SECONDS = 2
 RECORDED_COSTS = json.loads(Path(__file__).with_name("task_costs.json").read_text())
 """A search of TabArena's customer_satisfaction_in_airline, from benchmarks/task_costs.py."""
