@@ -1,6 +1,5 @@
 """A loaded competition: its rows, targets, folds and submission schema."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +10,7 @@ import pyarrow as pa
 
 from oofkit.arrays import Array
 from oofkit.competition.leakage import find_perfect_predictors, is_informative_id
-from oofkit.competition.readers.typed_frame import MAX_EXACT_FLOAT_INTEGER
+from oofkit.competition.readers import MAX_EXACT_FLOAT_INTEGER
 from oofkit.competition.settings import Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.tables import NewRows, RowParser
@@ -20,55 +19,6 @@ from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan, Evaluator
 from oofkit.hashing import compute_digest, digest_bytes
 from oofkit.paths import SETTINGS_FILENAME
-
-
-def summarize_competition(
-    settings: Settings,
-    evaluator: Evaluator,
-    schema: SubmissionSchema,
-    table: pd.DataFrame,
-    test_count: int,
-    notes: Sequence[str],
-) -> list[str]:
-    """Return the summary's lines. `table` has the training rows first, as models see them."""
-    features = table.iloc[: len(evaluator.y)]
-    targets = evaluator.targets
-    id_text = " and ".join(settings.id_columns) or "row number"
-    task = "; ".join(list(dict.fromkeys(target.describe() for target in targets))[:3])
-    lines = [
-        f"Data: {len(features):,} train rows, {test_count:,} test rows and "
-        f"{features.shape[1]:,} features. Id: {id_text}.",
-        f"Target: {format_list(target.name for target in targets)} ({task}). "
-        f"Metric: {evaluator.metric.name}.",
-        *notes,
-    ]
-    missing_counts = np.isnan(evaluator.y).sum(axis=0)
-    if missing_counts.any():
-        counts = (
-            f"{target.name} ({count:,} missing)"
-            for target, count in zip(targets, missing_counts, strict=True)
-            if count
-        )
-        lines.append(f"Trained and scored on their labeled rows only: {format_list(counts)}.")
-    if terms := find_unvalidated_terms(table, evaluator.cv_plan):
-        lines.append(
-            f"Withheld from the models, since most folds have less than one whole cycle: "
-            f"{format_list(terms, 8)}."
-        )
-    if schema.copied_columns:
-        lines.append(
-            f"Copied to the submission, not predicted: {format_list(schema.copied_columns)}."
-        )
-    if unrequested_count := test_count - len(schema.ids):
-        lines.append(
-            f"{unrequested_count:,} test rows are not in the sample, so are not submitted."
-        )
-    lines += [
-        f"Possible leak: {format_list(names)} alone predicts {target} almost perfectly. If it "
-        "does not mean the same in test, add it to `drop`."
-        for target, names in find_perfect_predictors(features, evaluator.y, targets).items()
-    ]
-    return lines
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -168,7 +118,7 @@ class Competition:
             data += [self.settings.categorical, self.settings.text]
         data += map(digest_values, self.label_columns.values())
         folds: list[object] = list(map(digest_values, (plan.fold_ids, plan.groups, plan.times)))
-        if plan.gap or plan.is_backtest:
+        if plan.gap or (self.settings.folds and self.settings.folds.horizon):
             folds += [plan.gap, self.evaluator.targets[0].fold_key]
         return {
             "rows": self.rows_key,
@@ -179,15 +129,45 @@ class Competition:
     @cached_property
     def summary(self) -> list[str]:
         """The run summary's lines: the id, target, metric and folds, and anything excluded."""
-        features = self.table.drop(columns=self.id_feature_name or [])
-        return summarize_competition(
-            self.settings,
-            self.evaluator,
-            self.submission_schema,
-            features,
-            len(self.test_ids),
-            self.notes,
-        )
+        table = self.table.drop(columns=self.id_feature_name or [])
+        features = table.iloc[: len(self.y)]
+        test_count = len(self.test_ids)
+        evaluator = self.evaluator
+        targets = evaluator.targets
+        id_text = " and ".join(self.settings.id_columns) or "row number"
+        task = "; ".join(list(dict.fromkeys(target.describe() for target in targets))[:3])
+        lines = [
+            f"Data: {len(features):,} train rows, {test_count:,} test rows and "
+            f"{features.shape[1]:,} features. Id: {id_text}.",
+            f"Target: {format_list(target.name for target in targets)} ({task}). "
+            f"Metric: {evaluator.metric.name}.",
+            *self.notes,
+        ]
+        missing_counts = np.isnan(evaluator.y).sum(axis=0)
+        if missing_counts.any():
+            counts = (
+                f"{target.name} ({count:,} missing)"
+                for target, count in zip(targets, missing_counts, strict=True)
+                if count
+            )
+            lines.append(f"Trained and scored on their labeled rows only: {format_list(counts)}.")
+        if terms := find_unvalidated_terms(table, self.cv_plan):
+            lines.append(
+                "Withheld from the models, since most folds have less than one whole cycle: "
+                f"{format_list(terms, 8)}."
+            )
+        if copied_names := self.submission_schema.copied_columns:
+            lines.append(f"Copied to the submission, not predicted: {format_list(copied_names)}.")
+        if unrequested_count := test_count - len(self.submission_schema.ids):
+            lines.append(
+                f"{unrequested_count:,} test rows are not in the sample, so are not submitted."
+            )
+        lines += [
+            f"Possible leak: {format_list(names)} alone predicts {target} almost perfectly. If it "
+            "does not mean the same in test, add it to `drop`."
+            for target, names in find_perfect_predictors(features, evaluator.y, targets).items()
+        ]
+        return lines
 
     def get_column(self, name: str) -> Array:
         """Return one of `label_columns` or `auxiliary_columns`, or raise."""

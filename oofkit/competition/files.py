@@ -5,7 +5,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from itertools import product
 from pathlib import Path
-from typing import Self
 
 import pandas as pd
 
@@ -14,6 +13,7 @@ from oofkit.competition.readers import (
     FrameTable,
     TableFile,
     normalize_name,
+    parsers,
     require_column,
     resolve_column_name,
     select_files,
@@ -47,18 +47,6 @@ class CompetitionFiles:
     unused_names: list[str]
     wide_sample: TableFile | None
     notes: list[str]
-
-    @property
-    def settings(self) -> dict[str, str | None]:
-        """The values of the settings that name the tables."""
-        sample_name = self.sample.name if self.sample else None
-        return {"train": self.train.name, "test": self.test.name, "sample": sample_name}
-
-    def with_unnamed_columns(self) -> Self:
-        """Return a copy in which a saved index of train or test is a column."""
-        return replace(
-            self, train=self.train.with_unnamed_column(), test=self.test.with_unnamed_column()
-        )
 
 
 def find_competition_files(paths: WorkspacePaths, settings: Settings) -> CompetitionFiles:
@@ -142,12 +130,6 @@ def _find_role_names(
     def list_columns(name: str) -> list[str]:
         return open_data_file(paths, name, settings).columns
 
-    def is_side_table(name: str) -> bool:
-        """Return whether a table has a counterpart for test with all its columns."""
-        test_name = get_test_filename(name, names)
-        test_columns = list_columns(test_name) if test_name else []
-        return all(resolve_column_name(column, test_columns) for column in list_columns(name))
-
     sample = settings.sample or _select_filename("sample", _match_filenames("sample", names))
     matches = [settings.train] if settings.train else _match_filenames("train", names)
     label_names = [
@@ -156,28 +138,24 @@ def _find_role_names(
     # Test may have an empty target column, so the sample must ask for a column that train lacks.
     if sample and not settings.train and (len(set(map(get_stem, matches))) > 1 or label_names):
         target_name = list_columns(sample)[-1]
-        matches = (
-            [
-                name
-                for name in matches
-                if not is_side_table(name) or resolve_column_name(target_name, list_columns(name))
-            ]
-            or label_names
-            or matches
-        )
+
+        def may_be_train(name: str) -> bool:
+            """Return whether a table has the target, or any column that its counterpart lacks."""
+            test_name = get_test_filename(name, names)
+            test_columns = list_columns(test_name) if test_name else []
+            columns = list_columns(name)
+            is_side_table = all(resolve_column_name(column, test_columns) for column in columns)
+            return not is_side_table or bool(resolve_column_name(target_name, columns))
+
+        matches = list(filter(may_be_train, matches)) or label_names or matches
     train = _select_filename("train", matches)
-    test = settings.test or _select_test_filename(train or "", names)
-    return {"train": train, "test": test, "sample": sample}
-
-
-def _select_test_filename(train: str, names: list[str]) -> str | None:
-    """Return test, which is not the counterpart of a training table other than `train`."""
+    # The counterpart of another training table is a side table.
     side_names = {
-        get_test_filename(name, names) for name in names if get_stem(name) != get_stem(train)
+        get_test_filename(n, names) for n in names if get_stem(n) != get_stem(train or "")
     }
-    return _select_filename(
-        "test", _match_filenames("test", [n for n in names if n not in side_names])
-    )
+    matches = _match_filenames("test", [name for name in names if name not in side_names])
+    test = settings.test or _select_filename("test", matches)
+    return {"train": train, "test": test, "sample": sample}
 
 
 def _match_filenames(role: str, names: list[str]) -> list[str]:
@@ -239,8 +217,9 @@ def _find_id_parts(train: TableFile, sample: TableFile, separator: str) -> list[
 
     def find_columns(part: pd.Series) -> list[str]:
         # A time has new values, in the same notation.
+        notation = parsers.mask_digits(str(part[0]))
         return [name for name in names if part.isin(values[name].unique()).mean() > 1 / 2] or [
-            name for name in names if _mask_digits(values[name]) == _mask_digits(part)
+            name for name in names if parsers.mask_digits(str(values[name][0])) == notation
         ]
 
     readings = []
@@ -255,10 +234,6 @@ def _find_id_parts(train: TableFile, sample: TableFile, separator: str) -> list[
             f"with id_from = {readings[0]} in {SETTINGS_FILENAME}."
         )
     return readings[0] if readings else []
-
-
-def _mask_digits(strings: pd.Series) -> str:
-    return re.sub(r"\d+", "0", str(strings.iloc[0]))
 
 
 def collapse_long_tables(files: CompetitionFiles, id_name: str) -> CompetitionFiles:

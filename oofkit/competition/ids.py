@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from oofkit.competition.files import CompetitionFiles, collapse_long_tables, get_file_column
-from oofkit.competition.readers import UNNAMED_COLUMN, normalize_name, parsers, resolve_column_name
+from oofkit.competition.readers import (
+    UNNAMED_COLUMN,
+    normalize_name,
+    parsers,
+    resolve_column_name,
+    resolve_column_names,
+)
 from oofkit.competition.readers.dates import parse_dates
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list
@@ -20,68 +26,61 @@ UNIQUENESS_SAMPLE_ROWS = 1000  # Nearly every column that is not an id repeats a
 MIN_MATCHED_FRACTION = 0.5  # A column with most of the ids is the id, of an incomplete file.
 
 
-@dataclass(frozen=True)
-class IdColumns:
-    """The columns that make up the id in test and in the sample, or none if rows are numbered."""
-
-    test: tuple[str, ...]
-    sample: tuple[str, ...]
-
-
-@dataclass(frozen=True, eq=False)
 class RequestedRows:
-    """The rows to predict: test with its id columns as strings, and the sample as strings."""
+    """Test and the sample. The id is found by its declaration, its name or its values.
 
-    files: CompetitionFiles
-    test: pa.Table
-    sample: pa.Table | None
-    id_columns: IdColumns
+    Attributes
+    ----------
+    files : CompetitionFiles
+        The files, with a saved index as a column if it is the id, and one row per id.
+    test : pyarrow.Table
+        Its id columns are strings.
+    sample : pyarrow.Table
+        All cells as strings. It has no columns if there is no sample.
+    test_id_names, sample_id_names : list of str
+        The columns that make up the id, or none if the rows are numbered.
+    requested_columns : list of str
+        The sample's other columns.
+    """
 
-    @property
-    def requested_columns(self) -> list[str]:
-        """The sample's columns other than its id. Empty if there is no sample."""
-        header = [] if self.sample is None else self.sample.column_names
-        return [name for name in header if name not in self.id_columns.sample]
+    def __init__(self, files: CompetitionFiles, settings: Settings) -> None:
+        indexed_files = replace(
+            files, train=files.train.with_unnamed_column(), test=files.test.with_unnamed_column()
+        )
+        files = indexed_files if settings.id == UNNAMED_COLUMN else files
+        self.sample = sample = _read_sample(files)
+        names, self.sample_id_names = _find_named_ids(files, sample, settings)
+        self.requested_columns = [n for n in sample.column_names if n not in self.sample_id_names]
+        test = None
+        if self.sample_id_names and not names and settings.id != "":
+            test = indexed_files.test.read()
+            ids = sample[self.sample_id_names[0]].combine_chunks()
+            names = _find_column_by_ids(test, ids, files.test.name)
+            files = indexed_files if names == [UNNAMED_COLUMN] else files
+        test = files.test.read(names) if test is None or names else test.select(files.test.columns)
+        if len(names) == 1 and 0 < 2 * len(sample) <= len(test) and not _is_unique(test[names[0]]):
+            files = collapse_long_tables(files, names[0])
+            test = files.test.read(names)
+        self.files = files
+        self.test = test
+        self.test_id_names = names
 
     @cached_property
     def filled_columns(self) -> set[str]:
         """The columns of test that have a value."""
         return {name for name in self.test.column_names if not parsers.is_blank(self.test[name])}
 
-
-def read_requested_rows(
-    files: CompetitionFiles, settings: Settings, *, prefers_row_numbers: bool
-) -> RequestedRows:
-    """Read test and the sample. The id is found by its declaration, its name or its values.
-
-    With `prefers_row_numbers`, a renamed id that only confirms the row order is not adopted. That
-    keeps the row ids of a workspace that was scored without it.
-    """
-    indexed_files = files.with_unnamed_columns()
-    files = indexed_files if settings.id == UNNAMED_COLUMN else files
-    sample = _read_sample(files)
-    columns = IdColumns(*_find_named_ids(files, sample, settings))
-    if sample is not None and columns.sample and not columns.test:
-        ids = sample[columns.sample[0]].combine_chunks()
-        is_order_known = prefers_row_numbers and is_consecutive(ids)
-        test = indexed_files.test.read()
-        if name := _find_column_by_ids(test, ids, files.test.name, skips_ordered=is_order_known):
-            columns = IdColumns((name,), columns.sample)
-            files = indexed_files if name == UNNAMED_COLUMN else files
-        elif indexed_files.test is files.test:
-            return RequestedRows(files, test, sample, columns)
-    test = files.test.read(columns.test)
-    is_long = sample is not None and len(test) >= 2 * len(sample) and len(columns.test) == 1
-    if is_long and not _is_unique(test[columns.test[0]]):
-        files = collapse_long_tables(files, columns.test[0])
-        test = files.test.read(columns.test)
-    return RequestedRows(files, test, sample, columns)
+    @property
+    def has_shared_columns(self) -> bool:
+        """Whether the sample asks for several columns, and test has one of them too."""
+        names = resolve_column_names(self.requested_columns, self.files.test)
+        return len(names) > 1 and any(names.values())
 
 
-def _read_sample(files: CompetitionFiles) -> pa.Table | None:
+def _read_sample(files: CompetitionFiles) -> pa.Table:
     """Return the sample's cells as strings. An unnamed first column is kept if it is the id."""
     if files.sample is None:
-        return None
+        return pa.table({})
     file = files.sample.with_unnamed_column()
     sample = file.read(string_columns=file.columns)
     names = files.sample.columns
@@ -94,37 +93,34 @@ def _read_sample(files: CompetitionFiles) -> pa.Table | None:
 
 
 def _find_named_ids(
-    files: CompetitionFiles, sample: pa.Table | None, settings: Settings
-) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """Return the declared id columns, or those that the sample and the column names indicate."""
+    files: CompetitionFiles, sample: pa.Table, settings: Settings
+) -> tuple[list[str], list[str]]:
+    """Return the id columns of test and of the sample that are declared, or that names indicate."""
     test_names = files.test.columns
-    test_columns = tuple(get_file_column(files.test, name) for name in settings.id_columns)
-    if sample is None:
+    names = [get_file_column(files.test, name) for name in settings.id_columns]
+    is_declared = bool(names) or settings.id == ""
+    if not (header := sample.column_names):
         matches = [name for name in test_names if normalize_name(name) == "id"]
         matches += [name for name in test_names[:1] if re.search(r"(I[dD]|[_ ]id)$", name)]
-        return (test_columns or tuple(matches[:1]), ())
-    header = sample.column_names
+        return names if is_declared else matches[:1], []
     shared = {column: name for name in header if (column := resolve_column_name(name, test_names))}
-    if not test_columns:
-        is_id_last = normalize_name(header[-1]).endswith("id") and header[0] not in shared.values()
-        name = header[-1] if is_id_last else header[0]
-        test_columns = tuple(column for column in shared if shared[column] == name)
-        if test_columns and len(shared) > 1 and not _is_unique(sample[name]):
-            is_key = [_is_unique(sample[name]) for name in shared.values()]
-            test_columns = (list(shared)[is_key.index(True)],) if any(is_key) else tuple(shared)
-    if test_columns and all(column in shared for column in test_columns):
-        return (test_columns, tuple(shared[column] for column in test_columns))
+    is_id_last = len(header) > 1 and normalize_name(header[-1]).endswith("id")
+    if not is_declared:
+        name = header[-1] if is_id_last and header[0] not in shared.values() else header[0]
+        names = [column for column in shared if shared[column] == name]
+        if names and len(shared) > 1 and not _is_unique(sample[name]):
+            names = [column for column in shared if _is_unique(sample[shared[column]])][:1]
+            names = names or list(shared)
+    if names and all(column in shared for column in names):
+        return names, [shared[column] for column in names]
     train_only = [name for name in files.train.columns if name not in test_names]
-    is_target_first = resolve_column_name(header[0], settings.target or train_only)
-    if is_target_first and len(header) > 1 and normalize_name(header[-1]).endswith("id"):
-        return (test_columns, (header[-1],))
-    return (test_columns, () if len(header) == 1 or is_target_first else (header[0],))
+    if len(header) == 1 or resolve_column_name(header[0], settings.target or train_only):
+        return names, header[-1:] if is_id_last else []
+    return names, header[:1]
 
 
-def _find_column_by_ids(
-    table: pa.Table, ids: pa.Array, filename: str, *, skips_ordered: bool
-) -> str | None:
-    """Return the column of test that holds the sample's `ids` under another name, if any."""
+def _find_column_by_ids(table: pa.Table, ids: pa.Array, filename: str) -> list[str]:
+    """Return the column of test that holds the sample's `ids` under another name, or none."""
     matches = {}
     for name, column in zip(table.column_names, table.columns, strict=True):
         head = column[:UNIQUENESS_SAMPLE_ROWS]
@@ -133,8 +129,6 @@ def _find_column_by_ids(
             continue
         values = column.cast(pa.string()).combine_chunks()
         indices = match_ids(ids, values)
-        if skips_ordered and np.array_equal(indices, np.arange(len(table))):
-            continue
         fraction = (indices >= 0).mean()
         # A counter that starts at another number confirms the row order. It is not the id.
         if fraction == 1 or (fraction >= MIN_MATCHED_FRACTION and not is_consecutive(values)):
@@ -148,7 +142,7 @@ def _find_column_by_ids(
             f"The sample's ids could be {' or '.join(map(repr, matches))} of {filename}. "
             f'Choose with --id, or set id = "COLUMN" in {SETTINGS_FILENAME}.'
         )
-    return next(iter(matches), None)
+    return list(matches)[:1]
 
 
 def join_ids(table: pa.Table, columns: Sequence[str], separator: str, filename: str) -> pa.Array:
@@ -221,6 +215,20 @@ def match_ids(requested_ids: pa.Array, available_ids: pa.Array) -> np.ndarray:
         if (best_indices >= 0).all():
             break
     return best_indices
+
+
+def require_ids(
+    requested_ids: pa.Array, available_ids: pa.Array, requester: str, filename: str
+) -> np.ndarray:
+    """Return `match_ids`, or raise if the file `filename` lacks an id of the file `requester`."""
+    indices = match_ids(requested_ids, available_ids)
+    if (indices < 0).any():
+        raise OofkitError(
+            f"{filename} lacks {(indices < 0).sum():,} ids of {requester}, such as "
+            f"{requested_ids[int(indices.argmin())]}; its first id is {available_ids[0]}. Check "
+            "both files."
+        )
+    return indices
 
 
 def _normalize_numbers(ids: pa.Array) -> pa.Array:

@@ -17,10 +17,10 @@ from oofkit.competition.readers.archives import (
     TABLE_SUFFIXES,
     ExtractedTable,
     extract_tables,
+    find_fragment_directories,
     get_source_signature,
     is_supported,
     list_fragment_directories,
-    select_members,
     validate_size,
 )
 from oofkit.errors import OofkitError
@@ -52,7 +52,7 @@ class Source:
         if match := _URL_PATTERN.match(text):
             return cls(match[1], None)
         is_slug = re.fullmatch(r"[A-Za-z0-9][\w-]*", text) is not None
-        if is_slug and not path.is_file() and not _holds_tables(path):
+        if is_slug and not (path.is_file() or is_workspace(path) or _find_files(path)):
             is_bundled = text in (entry.name for entry in BUNDLED_DIRECTORY.iterdir())
             return cls(text, BUNDLED_DIRECTORY / text if is_bundled else None)
         if path.is_file() and not _ARCHIVE_NAME_PATTERN.search(path.name):
@@ -92,25 +92,20 @@ def ingest_files(
     signatures = {key: get_source_signature(path) for key, path in sources.items()}
     if all(_is_current(entries.get(key), signatures[key], paths) for key in sources):
         return
-    recorded_digests = {
-        name: digest for entry in entries.values() for name, digest in entry["digests"].items()
-    }
-    selected_paths = select_members(sources)
-    for key, path in selected_paths.items():
+    recorded_digests = list_ingested_digests(paths)
+    for path in sources.values():
         # An archive may be larger, because only its tables are extracted.
         if path.suffix.lower() in TABLE_SUFFIXES:
-            validate_size(path.name, byte_count=sources[key].stat().st_size)
+            validate_size(path.name, byte_count=path.stat().st_size)
     paths.data_directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=paths.data_directory, prefix=".") as directory:
         tables_by_source = {
-            key: extract_tables(path, selected_paths[key], Path(directory))
-            if key in selected_paths
-            else []
+            key: extract_tables(path, PurePosixPath(key), Path(directory))
             for key, path in sources.items()
         }
         filenames = _choose_filenames(t for tables in tables_by_source.values() for t in tables)
         if not filenames:
-            raise _make_no_table_error(source_path)
+            raise OofkitError(f"{source_path} holds no CSV, TSV, Parquet or xlsx file.")
         # A table that the user edited in data/ stays, unless its source changed too.
         staged_paths = [
             table.temporary_path.replace(Path(directory) / name)
@@ -148,21 +143,14 @@ def _has_evaluation_api(source_path: Path, files: Iterable[Path]) -> bool:
     )
 
 
-def _make_no_table_error(source_path: Path) -> OofkitError:
-    return OofkitError(f"{source_path} holds no CSV, TSV, Parquet or xlsx file.")
-
-
-def _holds_tables(directory: Path) -> bool:
-    return directory.is_dir() and (is_workspace(directory) or bool(_find_files(directory)))
-
-
-def _find_files(directory: Path) -> list[Path]:
+def _find_files(directory: Path) -> list[PurePosixPath]:
     """Return the tables and archives of the nearest level that has a training table."""
     levels = []
     for pattern in ("*", "*/*"):
-        relative_paths = (path.relative_to(directory) for path in sorted(directory.glob(pattern)))
-        files = [p for p in relative_paths if is_supported(p) and (directory / p).is_file()]
-        if any("train" in path.as_posix().lower() for path in files):
+        entries = sorted(directory.glob(pattern))
+        names = (PurePosixPath(*path.relative_to(directory).parts) for path in entries)
+        files = [name for name in names if is_supported(name) and (directory / name).is_file()]
+        if any("train" in str(name).lower() for name in files):
             return files
         levels.append(files)
     return levels[0] or levels[1]
@@ -183,12 +171,16 @@ def _list_sources(
         directories = {name: path for name, path in directories.items() if name in entries}
         files = [path for path in files if path.as_posix() in entries or path.name in entries]
     elif not files:
-        raise _make_no_table_error(source_path)
+        raise OofkitError(f"{source_path} holds no CSV, TSV, Parquet or xlsx file.")
+    fragments = find_fragment_directories(files)
     return directories | {
-        path.as_posix(): source_path / path
+        str(path): source_path / path
         for path in files
-        if (source_path / path).parent != paths.data_directory
-        or path.suffix.lower() not in TABLE_SUFFIXES
+        if path not in fragments
+        and (
+            (source_path / path).parent != paths.data_directory
+            or path.suffix.lower() not in TABLE_SUFFIXES
+        )
     }
 
 
@@ -225,31 +217,27 @@ def _fold_filename(name: str) -> str:
 
 def _choose_filenames(tables: Iterable[ExtractedTable]) -> dict[ExtractedTable, str]:
     """Give identical copies one name. Prefix other same-name tables with their directories."""
-    tables_by_name = defaultdict(list)
-    for table in sorted(tables, key=lambda table: len(table.member_path.parts)):
-        tables_by_name[_fold_filename(table.member_path.name)].append(table)
+    paths_by_name = defaultdict[str, dict[str, PurePosixPath]](dict)
+    tables = sorted(tables, key=lambda table: len(table.member_path.parts))
+    for table in tables:
+        path = table.member_path
+        paths_by_name[_fold_filename(path.name)].setdefault(table.digest, path)
     filenames = {}
-    table_by_filename: dict[str, ExtractedTable] = {}
-    for same_name_tables in tables_by_name.values():
-        first_path = same_name_tables[0].member_path
-        path_by_digest: dict[str, PurePosixPath] = {}
-        for table in same_name_tables:
-            path_by_digest.setdefault(table.digest, table.member_path)
-        depths = [len(path.parts) for path in path_by_digest.values()]
-        for table in same_name_tables:
-            path = path_by_digest[table.digest]
-            keeps_name = path.parent == first_path.parent and (
-                depths.count(depths[0]) == 1
-                or all(other.parent == path.parent for other in path_by_digest.values())
+    digests: dict[str, str] = {}
+    for table in tables:
+        path_by_digest = paths_by_name[_fold_filename(table.member_path.name)]
+        path = path_by_digest[table.digest]
+        is_shallowest = all(
+            other.parent == path.parent or len(other.parts) > len(path.parts)
+            for other in path_by_digest.values()
+        )
+        name = _sanitize_filename(path.name if is_shallowest else "_".join(path.parts[-2:]))
+        if digests.setdefault(_fold_filename(name), table.digest) != table.digest:
+            raise OofkitError(
+                f"The source holds two different files named {name}, ignoring case and "
+                "compression. Extract it if it is an archive, and keep one."
             )
-            name = _sanitize_filename(path.name if keeps_name else "_".join(path.parts[-2:]))
-            other = table_by_filename.setdefault(_fold_filename(name), table)
-            if other.digest != table.digest:
-                raise OofkitError(
-                    f"The source holds two different files named {name}, ignoring case and "
-                    "compression. Extract it if it is an archive, and keep one."
-                )
-            filenames[table] = name
+        filenames[table] = name
     return filenames
 
 

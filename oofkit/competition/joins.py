@@ -22,8 +22,12 @@ from oofkit.competition.readers import (
     require_column,
     resolve_column_name,
 )
-from oofkit.competition.readers.column_types import ColumnCells, infer_string_type
-from oofkit.competition.readers.typed_frame import concatenate_columns, to_frame
+from oofkit.competition.readers.column_types import (
+    ColumnCells,
+    concatenate_columns,
+    infer_string_type,
+    to_frame,
+)
 from oofkit.competition.settings import JoinSettings
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import CVPlan

@@ -71,14 +71,9 @@ class FoldSettings(_StrictModel):
         "unknown", description="The target of a step for which train has no row of a series"
     )
 
-    @property
-    def is_backtest(self) -> bool:
-        """Whether each fold forecasts a fixed horizon."""
-        return (self.horizon, self.frequency, self.series) != (None, None, None)
-
     def to_toml(self) -> dict[str, Any]:
         """Return the fields to write: those that differ from their defaults, and the count."""
-        shown = {"count", "gap"} if self.is_backtest else {"count"}
+        shown = {"count", "gap"} if self.horizon else {"count"}
         shown |= self.model_dump(exclude_defaults=True).keys()
         return self.model_dump(include=shown)
 
@@ -188,7 +183,7 @@ class Settings(_StrictModel):
     train: str | None = Field(None, description="The training table in `data/`")
     test: str | None = Field(None, description="The test table")
     sample: str | None = Field(None, description="The sample submission")
-    id: str | None = Field(None, description="The id column; without one, rows are numbered")
+    id: str | None = Field(None, description='The id column; with none or `""`, rows are numbered')
     id_from: Names = Field([], description="Columns that make up the sample's id")
     id_separator: str = Field("_", description="The string that joins them")
     target: Names = Field([], description="The column or columns to predict")

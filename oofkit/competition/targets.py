@@ -4,34 +4,42 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
-from itertools import takewhile
+from contextlib import suppress
+from functools import cached_property
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from oofkit.arrays import Array
 from oofkit.competition.files import get_file_column
 from oofkit.competition.ids import RequestedRows
 from oofkit.competition.readers import (
+    ColumnCells,
+    NumberType,
     SourceTable,
     normalize_name,
     parsers,
+    read_source_table,
     require_column,
     resolve_column_name,
+    resolve_column_names,
     split_words,
 )
 from oofkit.competition.settings import Settings
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 from oofkit.metrics import Metric, find_metric
 from oofkit.paths import SETTINGS_FILENAME
-from oofkit.tasks import BINARY_CLASS_COUNT, TASKS, LearningTask, MultilabelTask, arrange_outputs
+from oofkit.tasks import (
+    BINARY_CLASS_COUNT,
+    TASKS,
+    LearningTask,
+    arrange_outputs,
+    get_default_format,
+)
 from oofkit.tasks.label_lists import ListStyle
-from oofkit.tasks.survival import RiskScoreError
 
 MAX_CLASS_COUNT = 1000  # Each class is a column of every prediction set, and a tree per round.
 MAX_VARIANT_FRACTION = 0.05  # A rarer spelling of a number is a typing error, and not a class.
@@ -64,79 +72,51 @@ _CENSORING_PATTERN = re.compile(r"(?<![a-z])cens|censor|cnsr|alive|surviv", re.I
 _CLASS_LIKE_MARKERS = frozenset({"none", "missing", "-"})
 
 
-# Which columns are the targets.
+# Which columns are the targets and the event.
 
 
-def list_target_candidates(rows: RequestedRows, settings: Settings) -> list[str]:
-    """Return the columns of train that `find_targets` chooses from, whose text it needs."""
-    train = rows.files.train
-    if settings.target:
-        return [get_file_column(train, name) for name in settings.target]
-    named_targets = _match_requested_columns(rows)
-    names = _list_absent_columns(rows)
-    if not _has_shadowed_columns(rows):
-        names = [] if named_targets else _exclude_declared_columns(names, settings)
-    names = [name for name in names if name not in train.nested_columns] or names
-    return list(dict.fromkeys(named_targets + names))
-
-
-def find_targets(
-    rows: RequestedRows, candidates: pa.Table, settings: Settings, previous: list[str]
-) -> list[str]:
-    """Return the targets among `candidates`, the columns that `list_target_candidates` names.
+def read_train(
+    rows: RequestedRows, settings: Settings, metric: Metric | None, previous: list[str]
+) -> tuple[SourceTable, list[str], str | None]:
+    """Return train, the names of its targets, and that of the event column if `metric` needs one.
 
     If several columns could be the target, the `previous` inference stands.
     """
-    files = rows.files
-    if settings.target:
-        return candidates.column_names
-    absent_names = [name for name in _list_absent_columns(rows) if name in candidates.column_names]
-    if class_target := find_shadowed_class_target(rows, candidates.select(absent_names)):
-        return [class_target]
-    if named_targets := _match_requested_columns(rows):
-        return named_targets
-    predicted = _list_unfilled_requests(rows)
-    if not absent_names:
-        detail = f" {format_list(predicted)}, which the sample asks for" if predicted else ""
+    file = rows.files.train
+    needs_event = metric is not None and metric.objective.needs_events
+    if settings.event and metric and not needs_event:
         raise OofkitError(
-            f"{files.train.name} has no target column{detail}: all its columns are also in "
-            f"{files.test.name}. Check the file, or name the target with --target."
+            f"{SETTINGS_FILENAME} sets event = {settings.event!r}, which {metric.name} ignores. "
+            'Set metric = "concordance", or delete that line.'
         )
-    names = _exclude_declared_columns(absent_names, settings)
-    names = _narrow_candidates(candidates.select(names), predicted, files.test.columns)
-    if len(previous) == 1 and previous[0] in names:
-        return previous
-    if len(names) > 1:
-        raise OofkitError(
-            f"The target could be {' or '.join(names[:6])}: each has values in "
-            f"{files.train.name} and none in {files.test.name}. Choose with --target."
-        )
-    return names
+    event = settings.event and get_file_column(file, settings.event)
+    declared = [get_file_column(file, name) for name in settings.target]
+    requests = _list_unfilled_requests(rows)
+    named = declared or list(filter(None, resolve_column_names(requests, file).values()))
+    # A sample column that test has too is copied and not predicted, unless it names a class.
+    is_shadowed = not declared and rows.has_shared_columns
+    candidates = []
+    if is_shadowed or not named or (needs_event and not event):
+        candidates = [name for name in _list_candidates(rows, settings) if name not in declared]
+    string_columns = [*named, *candidates, *rows.test_id_names, *filter(None, [event])]
+    train = read_source_table(file, file.columns, string_columns)
+    if needs_event and not event and candidates:
+        event = _find_event_column(train, candidates)
+        candidates = [name for name in candidates if name != event] or candidates
+    for name in candidates if is_shadowed else ():
+        if has_class_columns(train, name, rows.requested_columns):
+            return train, [name], event
+    return train, named or [_choose_target(rows, train, candidates, previous)], event
 
 
-def find_shadowed_class_target(rows: RequestedRows, candidates: pa.Table) -> str | None:
-    """Return the candidate whose classes are the sample's columns, if test has such a name too.
-
-    A sample column that test also has is otherwise copied, not predicted.
-    """
-    names = rows.requested_columns
-    for name in candidates.column_names if _has_shadowed_columns(rows) else ():
-        labels = parsers.normalize_strings(pc.unique(candidates[name]))
-        classes = pc.unique(parsers.mask_missing_markers(labels)).drop_null()
-        if len(classes) == len(names) and match_class_columns(names, classes.to_pylist()):
-            return name
-    return None
+def has_class_columns(train: SourceTable, name: str, columns: list[str]) -> bool:
+    """Return whether `columns` are named after the classes of the column `name` of train."""
+    classes = _get_cells(train, name).tokens.unique().drop_null()
+    return len(classes) == len(columns) > 1 and bool(match_class_columns(columns, classes.tolist()))
 
 
-def _has_shadowed_columns(rows: RequestedRows) -> bool:
-    names = rows.requested_columns
-    test_names = set(rows.files.test.columns)
-    return len(names) > 1 and any(resolve_column_name(name, test_names) for name in names)
-
-
-def _list_absent_columns(rows: RequestedRows) -> list[str]:
-    """Return the columns of train that test lacks or leaves empty."""
-    return [n for n in rows.files.train.columns if not resolve_column_name(n, rows.filled_columns)]
+def _get_cells(source: SourceTable, name: str) -> ColumnCells:
+    return ColumnCells(name, source.file, source.get_column(name).cast(pa.string()))
 
 
 def _list_unfilled_requests(rows: RequestedRows) -> list[str]:
@@ -150,73 +130,53 @@ def _list_unfilled_requests(rows: RequestedRows) -> list[str]:
     )
 
 
-def _match_requested_columns(rows: RequestedRows) -> list[str]:
-    train_names = set(rows.files.train.columns)
-    names = _list_unfilled_requests(rows)
-    return [column for name in names if (column := resolve_column_name(name, train_names))]
+def _list_candidates(rows: RequestedRows, settings: Settings) -> list[str]:
+    """Return the columns of train that test lacks or leaves empty.
 
-
-def _exclude_declared_columns(names: list[str], settings: Settings) -> list[str]:
-    """Omit the columns of folds, weights, events and auxiliary targets, unless no other remains."""
-    return [
-        name
-        for name in names
-        if not _FOLD_NAME_PATTERN.fullmatch(normalize_name(name))
-        and not resolve_column_name(name, [*settings.train_columns, *settings.auxiliary])
-        and name != settings.event
-    ] or names
-
-
-def _narrow_candidates(
-    candidates: pa.Table, predicted: list[str], test_names: list[str]
-) -> list[str]:
-    names = candidates.column_names
-    if sum(not resolve_column_name(name, test_names) for name in names) <= 1:
-        # The others are empty in test, as both a blanked target and a leaking feature are.
-        names = [name for name in names if normalize_name(name) in _TARGET_NAMES] or names
-    sample_names = {normalize_name(name) for name in predicted}
+    Those of folds, weights, events, auxiliary targets and lists count only if no other remains.
+    """
+    train = rows.files.train
+    names = [name for name in train.columns if not resolve_column_name(name, rows.filled_columns)]
+    declared_names = [*settings.train_columns, *settings.auxiliary, settings.event or ""]
     names = [
         name
         for name in names
-        if all(column.startswith(normalize_name(name)) for column in sample_names)
+        if not _FOLD_NAME_PATTERN.fullmatch(normalize_name(name))
+        and not resolve_column_name(name, declared_names)
     ] or names
-    if len(names) == 1 or len(predicted) <= 1:
-        return names
-    return [
-        name
-        for name in names
-        if sample_names == set(map(normalize_name, candidates[name].unique().drop_null().tolist()))
-    ] or names
+    return [name for name in names if name not in train.nested_columns] or names
 
 
-# Which column says whether a time ended in an event.
-
-
-def list_event_candidates(
-    rows: RequestedRows, settings: Settings, metric: Metric | None
-) -> list[str]:
-    """Return the columns that could be `event`: none unless `metric` scores censored times."""
-    train = rows.files.train
-    needs_event = metric is not None and isinstance(metric.objective, RiskScoreError)
-    if settings.event and metric and not needs_event:
+def _choose_target(
+    rows: RequestedRows, train: SourceTable, names: list[str], previous: list[str]
+) -> str:
+    test = rows.files.test
+    requests = _list_unfilled_requests(rows)
+    if not names:
+        detail = f" {format_list(requests)}, which the sample asks for" if requests else ""
         raise OofkitError(
-            f"{SETTINGS_FILENAME} sets event = {settings.event!r}, which {metric.name} ignores. "
-            'Set metric = "concordance", or delete that line.'
+            f"{train.file.name} has no target column{detail}: all its columns are also in "
+            f"{test.name}. Check the file, or name the target with --target."
         )
-    if settings.event:
-        return [get_file_column(train, settings.event)]
-    names = _exclude_declared_columns(_list_absent_columns(rows), settings) if needs_event else []
-    excluded_names = [*settings.target, *train.nested_columns]
-    return [name for name in names if not resolve_column_name(name, excluded_names)]
+    if sum(not resolve_column_name(name, test.columns) for name in names) <= 1:
+        # The others are empty in test, as both a blanked target and a leaking feature are.
+        names = [name for name in names if normalize_name(name) in _TARGET_NAMES] or names
+    keys = list(map(normalize_name, requests))
+    names = [n for n in names if all(key.startswith(normalize_name(n)) for key in keys)] or names
+    if len(names) > 1 and len(requests) > 1:
+        names = [name for name in names if has_class_columns(train, name, requests)] or names
+    names = [name for name in names if [name] == previous] or names
+    if len(names) > 1:
+        raise OofkitError(
+            f"The target could be {' or '.join(names[:6])}: each has values in "
+            f"{train.file.name} and none in {test.name}. Choose with --target."
+        )
+    return names[0]
 
 
-def find_event_column(
-    train: SourceTable, candidates: list[str], settings: Settings
-) -> tuple[str | None, list[str]]:
-    """Return the declared or the only binary one of `candidates`, and notes for the summary."""
-    if settings.event or not candidates:
-        return next(iter(candidates), None), []
-    invalid_cells = {name: _encode_events(train.get_column(name))[1] for name in candidates}
+def _find_event_column(train: SourceTable, candidates: list[str]) -> str:
+    """Return the only binary one of `candidates`."""
+    invalid_cells = {name: _encode_events(train, name)[1] for name in candidates}
     names = [name for name in candidates if not invalid_cells[name]]
     if not names:
         contents = [f"{name} holds {format_list(invalid_cells[name], 3)}" for name in candidates]
@@ -234,76 +194,24 @@ def find_event_column(
             f"In {names[0]}, 1 could mean an event, or by its name a censored row. If it means an "
             f'event, set event = "{names[0]}" in {SETTINGS_FILENAME}; otherwise invert the column.'
         )
-    return names[0], [f"Event: {names[0]}, where 0 is censored. `event` overrides this."]
+    return names[0]
 
 
-def _encode_events(cells: pa.ChunkedArray) -> tuple[Array, list[str]]:
+def _encode_events(source: SourceTable, name: str) -> tuple[Array, list[str]]:
     """Return each cell as 1, 0 or NaN, and the distinct cells that are neither nor missing."""
-    distinct = pc.unique(cells := cells.cast(pa.string()))
-    labels = parsers.mask_missing_markers(parsers.normalize_strings(distinct)).to_pylist()
-    values = [_EVENT_VALUES.get(normalize_label(label or ""), np.nan) for label in labels]
-    invalid = [label for label, v in zip(labels, values, strict=True) if label and np.isnan(v)]
-    return np.array(values)[pc.index_in(cells, distinct).to_numpy()], invalid
+    cells = _get_cells(source, name)
+    labels = cells.tokens.to_pylist()
+    values = np.array([_EVENT_VALUES.get(normalize_label(label or ""), np.nan) for label in labels])
+    return values[cells.indices], cells.tokens.filter(cells.is_present & np.isnan(values)).tolist()
 
 
 # Which of two classes is positive.
 
 
-def get_polarity(label: str) -> int:
+def _get_polarity(label: str) -> int:
     """Return 1 for a label such as `yes`, -1 for one such as `no`, and otherwise 0."""
     key = label.casefold()
     return (key in _POSITIVE_LABELS) - (key in _NEGATIVE_LABELS)
-
-
-def infer_positive_class(
-    classes: Sequence[str],
-    target_name: str,
-    sample_name: str | None,
-    sample_mean: float,
-    second_rate: float,
-) -> int | None:
-    """Return the index of the positive class, or None if the evidence does not determine it.
-
-    Parameters
-    ----------
-    classes : sequence of str
-        The two labels. Numbers are in ascending order.
-    target_name : str
-        The target's name in train.
-    sample_name : str or None
-        The name of the sample's column for the target.
-    sample_mean : float
-        The mean of that column's values, or NaN. A sample often holds the positive class's rate.
-    second_rate : float
-        The fraction of training rows that have the second class.
-    """
-    target_words = split_words(target_name)
-    sample_words = split_words(sample_name or target_name)
-    is_renamed = sample_words != target_words
-    if is_renamed:
-        # `Status_C` names the class C, also if the target's name resembles the other class.
-        added_words = [word for word in sample_words if word not in target_words]
-        for words in (added_words, sample_words):
-            if (index := _find_named_class(classes, words)) is not None:
-                return index
-    index = _find_affirmative_class(classes)
-    named_index = _find_named_class(classes, [word for word in target_words if len(word) > 1])
-    is_boolean = all(map(get_polarity, classes)) or all(map(parsers.is_number, classes))
-    if not is_boolean:
-        if (rate_index := _find_class_by_rate(sample_mean, second_rate)) is not None:
-            return rate_index
-        index = index if named_index is None else named_index
-    if index is not None and is_renamed and _is_negation(sample_words, target_words):
-        return 1 - index
-    return index
-
-
-def _find_class_by_rate(sample_mean: float, second_rate: float) -> int | None:
-    if sample_mean in _PLACEHOLDER_PROBABILITIES:
-        return None
-    errors = abs(sample_mean - (1 - second_rate)), abs(sample_mean - second_rate)
-    is_match = min(errors) < min(MAX_RATE_ERROR, MAX_RATE_ERROR_RATIO * max(errors))
-    return errors.index(min(errors)) if is_match else None
 
 
 def _has_same_stem(first: str, second: str) -> bool:
@@ -350,7 +258,7 @@ def _find_named_class(classes: Sequence[str], name_words: list[str]) -> int | No
 def _find_affirmative_class(classes: Sequence[str]) -> int | None:
     if all(map(parsers.is_number, classes)):
         return 1
-    first, second = map(get_polarity, classes)
+    first, second = map(_get_polarity, classes)
     has_initial = any(label.casefold() in _INITIALS for label in classes)
     if first != second and (first == -second or not has_initial):
         return int(second > first)
@@ -363,15 +271,6 @@ def _find_affirmative_class(classes: Sequence[str]) -> int | None:
 
 
 # Which labels are one class.
-
-
-@dataclass(frozen=True)
-class LabelEncoding:
-    """The classes in order, each distinct label's class index, and notes for the run summary."""
-
-    classes: list[str]
-    indices: dict[str, int]
-    notes: list[str]
 
 
 def normalize_unicode(label: str) -> str:
@@ -388,78 +287,22 @@ def normalize_label(label: str) -> str:
         return label.strip().casefold()
 
 
-def encode_labels(
-    counts: Mapping[str, int],
-    *,
-    declared: list[str],
-    sample_labels: Collection[str],
-    requires_binary: bool,
-    decimal: str | None,
-    location: str,
-) -> LabelEncoding:
-    """Map a target's labels to classes.
-
-    Parameters
-    ----------
-    counts : mapping of str to int
-        The row count of each distinct, non-empty label.
-    declared : list of str
-        The declared classes, if any. They are never merged or treated as missing.
-    sample_labels : collection of str
-        The cells and column names of the sample, which are evidence of real classes.
-    requires_binary : bool
-        The metric or the submission format allows only two classes.
-    decimal : str or None
-        The file's decimal separator.
-    location : str
-        The column and file, for messages.
-    """
-    protected = {label for label in counts if label in (declared or sample_labels)}
-    markers = [
-        label
-        for label in counts
-        if label.lower() in parsers.MISSING_VALUE_MARKERS and label not in protected
-    ]
-    labels = {label: count for label, count in counts.items() if label not in markers}
-    numbers = _parse_numbers(list(labels), decimal, location)
-    spellings = _merge_variants(labels, numbers, protected)
-    missing = markers
-    if not declared:
-        missing = _find_missing_markers(
-            markers, set(spellings.values()), is_closed=requires_binary or bool(numbers)
-        )
-    spellings |= {label: label for label in markers if label not in missing}
-    classes = declared or sorted(
-        set(spellings.values()),
-        key=lambda label: (numbers.get(label, np.inf), normalize_unicode(label).casefold(), label),
-    )
-    indices = _match_classes(spellings, classes, location)
-    merged = [f"{label!r} as {classes[i]!r}" for label, i in indices.items() if label != classes[i]]
-    kept_markers = [label for label in classes if label.lower() in parsers.MISSING_VALUE_MARKERS]
-    similar = Counter(_strip_decoration(normalize_label(label)) for label in classes)
-    kept_variants = [c for c in classes if similar[_strip_decoration(normalize_label(c))] > 1]
-    findings = (
-        ("read {}", merged),
-        ("read {} as missing, not as a class", list(map(repr, missing))),
-        ("read {} as a class, not as missing", [] if declared else list(map(repr, kept_markers))),
-        ("kept {} as separate classes", [] if declared else list(map(repr, kept_variants))),
-    )
-    notes = [
-        f"In {location}, {text.format(format_list(items, 4))}. `classes` overrides this."
-        for text, items in findings
-        if items
-    ]
-    return LabelEncoding(classes, indices, notes)
+def _parse_numbers(cells: ColumnCells) -> Array | None:
+    """Return each distinct value or NaN, or None unless all are numbers, or all are booleans."""
+    if parsers.match_pattern(cells.tokens, "^(true|false)$").sum() == cells.is_present.sum():
+        return np.asarray(parsers.parse_booleans(cells.tokens).cast(pa.float64()))
+    is_number = cells.numbers.is_valid & (cells.numbers.get_factors({"": 1}) == 1)
+    if not is_number[cells.is_present].all():
+        return None
+    return np.asarray(NumberType().parse_values(cells).cast(pa.float64(), safe=False))
 
 
-def _parse_numbers(labels: list[str], decimal: str | None, location: str) -> dict[str, float]:
-    """Return each label's value, or nothing unless all of them are numbers or booleans."""
-    strings = pa.array(map(normalize_unicode, labels), pa.string())
-    parsed = parsers.parse_numbers(strings, decimal, location)
-    if parsed is None:
-        return {}
-    values = parsed.cast(pa.float64()).to_pylist()
-    return {label: value for label, value in zip(labels, values, strict=True) if value is not None}
+def _is_marker(label: str) -> bool:
+    return label.lower() in parsers.MISSING_VALUE_MARKERS
+
+
+def _get_class_key(label: str) -> str:
+    return normalize_label(_strip_decoration(label))
 
 
 def _strip_decoration(label: str) -> str:
@@ -497,7 +340,7 @@ def _find_missing_markers(markers: list[str], classes: set[str], *, is_closed: b
     """Return the markers that are missing values, given the other `classes`."""
     if len(classes) < BINARY_CLASS_COUNT:
         return markers if is_closed and len(markers) + len(classes) > BINARY_CLASS_COUNT else []
-    if is_closed or all(map(get_polarity, classes)):
+    if is_closed or all(map(_get_polarity, classes)):
         return markers
     # `None` is a common level of a scale, and `NA` a common code among other codes.
     has_codes = all(re.fullmatch(r"[A-Z]{2}", label) for label in classes)
@@ -506,23 +349,6 @@ def _find_missing_markers(markers: list[str], classes: set[str], *, is_closed: b
         for label in markers
         if label.lower() not in _CLASS_LIKE_MARKERS and not (has_codes and label == "NA")
     ]
-
-
-def _match_classes(
-    spellings: Mapping[str, str], classes: list[str], location: str
-) -> dict[str, int]:
-    lookup = {normalize_label(_strip_decoration(c)): index for index, c in enumerate(classes)}
-    lookup |= {label: index for index, label in enumerate(classes)}
-    indices = {
-        label: lookup.get(spelling, lookup.get(normalize_label(_strip_decoration(spelling)), -1))
-        for label, spelling in spellings.items()
-    }
-    if unknown_labels := [label for label, index in indices.items() if index < 0]:
-        raise OofkitError(
-            f"{location} holds {format_list(unknown_labels)}, which the classes in "
-            f"{SETTINGS_FILENAME} lack."
-        )
-    return indices
 
 
 def match_class_columns(names: list[str], classes: Sequence[str]) -> dict[str, int] | None:
@@ -548,96 +374,115 @@ def match_class_columns(names: list[str], classes: Sequence[str]) -> dict[str, i
 # Reading the targets.
 
 
-@dataclass(frozen=True, eq=False)
 class Targets:
-    """A competition's tasks and labels.
+    """Lets the kind of task that accepts each target column parse it.
 
-    Attributes
+    Parameters
     ----------
-    y, original_y : ndarray of shape (rows, tasks)
-        The labels of train and of the original table, with NaN where one is missing.
-    columns, original_columns : dict of str to ndarray of shape (rows,)
-        The arrays from which the tasks derive those labels.
-    settings : dict
-        The values of the settings that describe the tasks.
-    """
-
-    tasks: tuple[LearningTask, ...]
-    y: Array
-    original_y: Array
-    columns: dict[str, Array]
-    original_columns: dict[str, Array]
-    settings: dict[str, Any]
-    notes: list[str]
-
-
-@dataclass(frozen=True, eq=False)
-class TargetContext:
-    """What decides, besides its own cells, how a target column is read.
-
-    Attributes
-    ----------
-    names : list of str
-        All target columns.
+    sources : list of SourceTable
+        Train, and then the original table if there is one.
     sample_values : mapping of str to list of str
         Distinct cells of each of the sample's columns, other than its id and copied columns.
-    fallback_classes : list of str
-        The class order to keep if the positive class is ambiguous.
+    previous_positive_class : str or None
+        The last inference, which stands if the evidence has become ambiguous.
+
+    Attributes
+    ----------
+    y : ndarray of shape (rows, tasks)
+        The labels of the rows of `sources`, with NaN where one is missing.
+    columns : dict of str to ndarray of shape (rows,)
+        The arrays from which the tasks derive those labels.
+    needs_positive_class : bool
+        The submission or the score of a binary target depends on the class order.
+    requires_binary : bool
+        The metric or the sample allows only two classes.
     """
 
-    names: list[str]
-    metric: Metric
-    settings: Settings
-    sample_values: Mapping[str, list[str]]
-    fallback_classes: list[str]
+    def __init__(
+        self,
+        sources: list[SourceTable],
+        settings: Settings,
+        metric: Metric,
+        sample_values: Mapping[str, list[str]],
+        previous_positive_class: str | None,
+    ) -> None:
+        self.settings = settings
+        self.metric = metric
+        self.sample_values = sample_values
+        self.previous_positive_class = previous_positive_class
+        self.notes: list[str] = []
+        self.has_class_columns = len(sample_values) > len(settings.target)
+        default_format = "classes" if self.has_class_columns else self.default_format
+        has_probabilities = (settings.format or default_format) == "probability"
+        is_multilabel = metric.multilabel_variant is not None and len(settings.target) > 1
+        self.needs_positive_class = has_probabilities or metric.is_binary_only or is_multilabel
+        self.requires_binary = metric.is_binary_only or (has_probabilities and bool(sample_values))
+        tasks = []
+        labels = []
+        self.columns: dict[str, Array] = {}
+        for name in settings.target:
+            column = LabelColumn(sources[0], name, settings.classes, self)
+            task_class = next(kind for kind in TASKS.values() if kind.accepts(column))
+            tasks += (column_tasks := task_class.from_column(column))
+            classes = list(column_tasks[0].classes)
+            columns = [column, *(LabelColumn(other, name, classes, self) for other in sources[1:])]
+            for task in column_tasks:
+                parts = list(map(task.parse_labels, columns))
+                if np.isnan(parts[0]).all():
+                    raise OofkitError(f"{column.location} is empty, so there is nothing to learn.")
+                labels.append(np.concatenate(parts))
+                arrays = list(map(task.parse_columns, columns))
+                self.columns |= {key: np.concatenate([a[key] for a in arrays]) for key in arrays[0]}
+        self.tasks = arrange_outputs(tasks)
+        self.y = np.column_stack(labels)
 
     @property
-    def has_probability_columns(self) -> bool:
-        """Whether the submission has one column per target, holding one class's probability."""
-        if self.settings.format:
-            return self.settings.format == "probability"
-        is_per_target = len(self.sample_values) <= len(self.names)
-        return self.metric.prediction_type == "probability" and is_per_target
+    def default_format(self) -> str:
+        """What the metric expects in the submission."""
+        return get_default_format(self.metric.prediction_type)
 
-    @property
-    def needs_positive_class(self) -> bool:
-        """Whether the submission or the score of a binary target depends on the class order."""
-        is_multilabel = self.metric.multilabel_variant is not None and len(self.names) > 1
-        return self.has_probability_columns or self.metric.is_binary_only or is_multilabel
-
-    @property
-    def requires_binary(self) -> bool:
-        """Whether the metric or the sample allows only two classes."""
-        has_sample = bool(self.sample_values)
-        return self.metric.is_binary_only or (has_sample and self.has_probability_columns)
+    def infer_settings(self) -> dict[str, Any]:
+        """Return the settings of `tasks`, and raise if a declared one contradicts them."""
+        first = self.tasks[0]
+        values: dict[str, Any] = {"classes": [], "positive_class": None} | first.settings
+        declared = self.settings.model_dump(include=set(values), exclude_defaults=True)
+        for name, value in declared.items():
+            if name not in first.settings or (name == "task" and value != first.kind):
+                raise OofkitError(
+                    f"{SETTINGS_FILENAME} sets {name} = {value!r}, but under {self.metric.name} "
+                    f"{first.name} is {first.kind}. Change the metric, or delete that line."
+                )
+        if any(task.classes != first.classes for task in self.tasks):
+            return values | {"classes": [], "positive_class": None}
+        return values if self.needs_positive_class else values | {"positive_class": None}
 
     def list_sample_labels(self, target_name: str) -> set[str]:
         """Return the sample's cells or column names that are evidence of real classes."""
-        is_per_class = len(self.sample_values) > len(self.names)
-        if self.metric.prediction_type == "probability" or is_per_class:
-            names = {name.removeprefix(f"{target_name}_") for name in self.sample_values}
-            return names if len(names) > len(self.names) else set()
+        if self.has_class_columns:
+            return {name.removeprefix(f"{target_name}_") for name in self.sample_values}
+        if self.default_format == "probability":
+            return set()
         # R and pandas write these as placeholders, so they are no evidence of a class.
-        return {cell for cells in self.sample_values.values() for cell in cells} - {"NA", "nan"}
+        return set(chain(*self.sample_values.values())) - {"NA", "nan"}
 
 
 class LabelColumn:
-    """The `TargetColumn` of the column `name` of a file. It collects notes for the run summary."""
+    """The `TargetColumn` of the column `name` of a file. Its notes go to those of `targets`."""
 
     def __init__(
-        self, source: SourceTable, name: str, declared_classes: list[str], context: TargetContext
+        self, source: SourceTable, name: str, declared_classes: list[str], targets: Targets
     ) -> None:
         self.name = name
-        self.prediction_type = context.metric.prediction_type
-        self.objective = context.metric.objective
-        self.strings = source.get_column(name).cast(pa.string())
+        self.prediction_type = targets.metric.prediction_type
+        self.objective = targets.metric.objective
+        self.declared_kind: str | None = targets.settings.task
         self.location = f"{name} in {source.file.name}"
-        self.notes: list[str] = []
         self._source = source
-        self._decimal = source.file.decimal
+        self._cells = _get_cells(source, name)
         self._declared_classes = declared_classes
-        self._context = context
-        self._metric = context.metric
+        self._targets = targets
+        self._settings = targets.settings
+        self._metric = targets.metric
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -652,25 +497,25 @@ class LabelColumn:
     @property
     def has_label_lists(self) -> bool:
         """Whether each cell lists labels, rather than naming one class."""
-        context = self._context
-        if len(context.names) > 1 or self._declared_classes:
-            return False
-        if context.settings.task:
-            return context.settings.task == MultilabelTask.kind
-        style, all_cells, _ = self._list_cells
-        cells = [cell for cell in all_cells if cell]
-        if self._decimal == "," and all(re.fullmatch(r"\d+(,\d+)?", cell) for cell in cells):
+        style, all_cells = self._list_cells
+        cells = list(filter(None, all_cells))
+        if self._source.file.decimal == "," and all(re.fullmatch(r"\d+(,\d+)?", c) for c in cells):
             return False
         is_expected = (
             self._metric.multilabel_variant is not None
             or (bool(style.brackets) and not self._metric.is_accuracy)
-            or self._cell_indices.keys() == context.sample_values.keys()
+            or self._cell_indices.keys() == self._targets.sample_values.keys()
         )
         return is_expected and style.are_lists(cells)
 
+    @property
+    def allows_label_lists(self) -> bool:
+        """Whether this is the only target, and has no declared classes."""
+        return len(self._settings.target) == 1 and not self._declared_classes
+
     def describe_lists(self) -> tuple[list[str], ListStyle]:
         """Return the distinct labels of the cells' lists, and the submission's style."""
-        style, cells, _ = self._list_cells
+        style, cells = self._list_cells
         labels = sorted(self._cell_indices, key=lambda label: (label.isdigit() * len(label), label))
         if not 1 < len(labels) <= MAX_CLASS_COUNT:
             raise OofkitError(
@@ -679,29 +524,34 @@ class LabelColumn:
                 f"{MAX_CLASS_COUNT:,}. Remove the rarest ones, or check the column."
             )
         empty_note = ", and an empty cell as no label" * ("" in cells)
-        self.notes.append(
+        self._targets.notes.append(
             f"Read {self.location} as lists of {len(labels):,} labels, such as "
             f'{style.join_labels(labels[:2])!r}{empty_note}. task = "multiclass" overrides this.'
         )
-        examples = {
-            cell.strip() for cells in self._context.sample_values.values() for cell in cells
-        }
+        examples = set(map(str.strip, chain(*self._targets.sample_values.values())))
         return labels, style.adapt_to_sample(sorted(examples - {""}), labels)
 
     def encode_membership(self, label: str) -> Array:
         """Return 1 where a row's list has `label`, 0 where it does not, or NaN."""
-        _, cells, codes = self._list_cells
-        indicators = np.where(pd.isna(cells), np.nan, 0)
+        indicators = np.where(pd.isna(self._list_cells[1]), np.nan, 0)
         indicators[self._cell_indices.get(label, [])] = 1
-        return indicators[codes]
+        return indicators[self._cells.indices]
 
     def parse_values(self) -> Array:
         """Return the `(rows,)` numbers, with NaN where a label is missing."""
-        try:
-            values = self.strings.cast(pa.float64()).to_numpy() if self._decimal == "." else None
-        except pa.ArrowInvalid:
-            values = None
-        values = self._parse_formatted_values() if values is None else values
+        values = None
+        if self._source.file.decimal == ".":
+            with suppress(pa.ArrowInvalid):
+                values = self._cells.column.cast(pa.float64()).to_numpy()
+        if values is None:
+            if (numbers := _parse_numbers(self._cells)) is None:
+                texts = self._cells.strings.filter(self._cells.is_present).to_pylist()
+                raise OofkitError(
+                    f"{self._metric.name} needs numbers, and {self.location} holds "
+                    f"{format_list([t for t in texts if not parsers.is_number(t)] or texts, 3)}. "
+                    "Correct those cells, or choose a classification metric with --metric."
+                )
+            values = numbers[self._cells.indices]
         if np.isinf(values).any():
             raise OofkitError(
                 f"{self.location} holds an infinite value. Correct or empty that cell."
@@ -715,10 +565,10 @@ class LabelColumn:
 
     def parse_durations(self) -> Array:
         """Return `parse_values`, or raise if one is negative."""
-        if len(self._context.names) > 1 or self.name == self._context.settings.event:
+        if len(self._settings.target) > 1 or self.name == self._settings.event:
             raise OofkitError(
                 f"{self._metric.name} needs one target, the time, and another column as the event; "
-                f'got the target {format_list(self._context.names)}. Set target = "TIME" and '
+                f'got the target {format_list(self._settings.target)}. Set target = "TIME" and '
                 f'event = "COLUMN" in {SETTINGS_FILENAME}.'
             )
         if ((values := self.parse_values()) < 0).any():
@@ -731,12 +581,12 @@ class LabelColumn:
     def parse_events(self) -> Array:
         """Return 1 where a row's duration ended in an event, 0 where it is censored, or NaN."""
         filename = self._source.file.name
-        if (name := self._context.settings.event) is None:
+        if (name := self._settings.event) is None:
             raise OofkitError(
                 f"{self._metric.name} needs a column of {filename} that holds {_EVENT_MEANING}. "
                 f'Set event = "COLUMN" in {SETTINGS_FILENAME}.'
             )
-        events, invalid = _encode_events(self._source.get_column(name))
+        events, invalid = _encode_events(self._source, name)
         if invalid:
             raise OofkitError(
                 f"The event column {name} in {filename} is not binary: it holds "
@@ -751,7 +601,7 @@ class LabelColumn:
 
     def validate_order(self) -> None:
         """Raise unless the order of the classes is numeric or declared."""
-        if not (self._declared_classes or _parse_numbers(list(self.classes), ".", self.location)):
+        if self.classes and not self._declared_classes and _parse_numbers(self._cells) is None:
             raise OofkitError(
                 f"{self._metric.name} needs the order of {self.location}. List its classes in "
                 f"{SETTINGS_FILENAME}."
@@ -759,51 +609,73 @@ class LabelColumn:
 
     def find_positive_index(self) -> int:
         """Return the index of the positive one of two classes, or raise if it is ambiguous."""
-        context = self._context
         classes = list(self.classes)
-        if (declared := context.settings.positive_class) is not None:
+        if (declared := self._settings.positive_class) is not None:
             keys = list(map(normalize_label, classes))
             if normalize_label(declared) not in keys:
                 raise make_unknown_name_error(f"positive_class for {self.name}", declared, classes)
             is_exact = declared in classes
             return classes.index(declared) if is_exact else keys.index(normalize_label(declared))
-        if self._declared_classes or not context.needs_positive_class:
+        if self._declared_classes or not self._targets.needs_positive_class:
             return 1
-        sample_name = resolve_column_name(self.name, context.sample_values)
-        if len(context.sample_values) == len(context.names) == 1:
-            sample_name = next(iter(context.sample_values))
-        cells = pd.Series(context.sample_values.get(sample_name or "", []), dtype="str")
-        sample_mean = pd.to_numeric(cells, errors="coerce").astype(float).mean()
-        rate = float(np.nanmean(self.encode_classes(classes)))
-        index = infer_positive_class(classes, self.name, sample_name, sample_mean, rate)
-        if index is None and classes != context.fallback_classes:
-            raise OofkitError(
-                f"The positive class of {self.name} could be {classes[0]!r} or {classes[1]!r}, and "
-                f"{self._metric.name} depends on it. Find it on the competition's Evaluation page, "
-                f'and set positive_class = "LABEL" in {SETTINGS_FILENAME}.'
-            )
-        return 1 if index is None else index
+        if (index := self._infer_positive_index()) is not None:
+            return index
+        if (previous := self._targets.previous_positive_class) in classes:
+            return classes.index(str(previous))
+        raise OofkitError(
+            f"The positive class of {self.name} could be {classes[0]!r} or {classes[1]!r}, and "
+            f"{self._metric.name} depends on it. Find it on the competition's Evaluation page, "
+            f'and set positive_class = "LABEL" in {SETTINGS_FILENAME}.'
+        )
+
+    def _infer_positive_index(self) -> int | None:
+        """Return the class that the sample, the target's name or the labels single out, if any."""
+        classes = self.classes
+        sample_values = self._targets.sample_values
+        sample_name = resolve_column_name(self.name, sample_values) or self.name
+        if len(sample_values) == len(self._settings.target) == 1:
+            (sample_name,) = sample_values
+        target_words = split_words(self.name)
+        sample_words = split_words(sample_name)
+        is_renamed = sample_words != target_words
+        # `Status_C` names the class C, also if the target's name resembles the other class.
+        added_words = [word for word in sample_words if word not in target_words]
+        for words in (added_words, sample_words) if is_renamed else ():
+            if (index := _find_named_class(classes, words)) is not None:
+                return index
+        index = _find_affirmative_class(classes)
+        if not (all(map(_get_polarity, classes)) or all(map(parsers.is_number, classes))):
+            # A sample often holds the positive class's rate.
+            cells = pd.Series(sample_values.get(sample_name, []), dtype="str")
+            mean = pd.to_numeric(cells, errors="coerce").astype(float).mean()
+            rate = np.nanmean(self.encode_classes(classes))
+            errors = np.abs(mean - np.array([1 - rate, rate]))
+            max_error = min(MAX_RATE_ERROR, MAX_RATE_ERROR_RATIO * errors.max())
+            if mean not in _PLACEHOLDER_PROBABILITIES and errors.min() < max_error:
+                return int(errors.argmin())
+            named_index = _find_named_class(classes, [w for w in target_words if len(w) > 1])
+            index = index if named_index is None else named_index
+        if index is not None and is_renamed and _is_negation(sample_words, target_words):
+            return 1 - index
+        return index
 
     @cached_property
-    def _distinct_cells(self) -> tuple[list[str], Array]:
-        """The distinct cells, stripped, and each row's index in them."""
-        encoded = pc.dictionary_encode(self.strings.combine_chunks(), "encode")
-        cells = [(cell or "").strip() for cell in encoded.dictionary.to_pylist()]
-        return cells, encoded.indices.to_numpy()
+    def _labels(self) -> list[str]:
+        """The distinct cells, stripped."""
+        return [(cell or "").strip() for cell in self._cells.values.to_pylist()]
 
     @cached_property
-    def _list_cells(self) -> tuple[ListStyle, list[str | None], Array]:
-        """The lists' style, and `_distinct_cells` with None where the list is missing."""
-        cells, codes = self._distinct_cells
+    def _list_cells(self) -> tuple[ListStyle, list[str | None]]:
+        """The lists' style, and `_labels` with None where the list is missing."""
         markers = set(parsers.MISSING_VALUE_MARKERS) - _CLASS_LIKE_MARKERS - {""}
-        style = ListStyle.infer([cell for cell in cells if cell and cell.lower() not in markers])
+        style = ListStyle.infer([c for c in self._labels if c and c.lower() not in markers])
         markers |= {""} if style.brackets else set()  # Brackets have `[]` for no label.
-        return style, [None if cell.lower() in markers else cell for cell in cells], codes
+        return style, [None if cell.lower() in markers else cell for cell in self._labels]
 
     @cached_property
     def _cell_indices(self) -> dict[str, list[int]]:
         """The indices of the distinct cells that list each label."""
-        style, cells, _ = self._list_cells
+        style, cells = self._list_cells
         indices = defaultdict(list)
         for index, cell in enumerate(cells):
             for label in style.split_cell(cell or ""):
@@ -813,31 +685,71 @@ class LabelColumn:
     @cached_property
     def _encoding(self) -> tuple[tuple[str, ...], Array]:
         """The classes, and each row's index in them or -1."""
-        labels, codes = self._distinct_cells
         counts: Counter[str] = Counter()
-        for label, count in zip(labels, np.bincount(codes).tolist(), strict=True):
+        for label, count in zip(self._labels, self._cells.counts.tolist(), strict=True):
             counts[label] += count
         del counts[""]
         # Merging spellings is slow on a continuous column, and cannot remove half of the labels.
         self._validate_class_count(list(counts), 2 * MAX_CLASS_COUNT)
-        encoding = encode_labels(
-            counts,
-            declared=self._declared_classes,
-            sample_labels=self._context.list_sample_labels(self.name),
-            requires_binary=self._context.requires_binary,
-            decimal=self._decimal,
-            location=self.location,
-        )
-        classes = encoding.classes
+        classes, spellings = self._find_classes(counts)
+        lookup = {_get_class_key(label): index for index, label in enumerate(classes)}
+        lookup |= {label: index for index, label in enumerate(classes)}
+        indices = {
+            label: lookup.get(spelling, lookup.get(_get_class_key(spelling), -1))
+            for label, spelling in spellings.items()
+        }
+        if unknown_labels := [label for label, index in indices.items() if index < 0]:
+            raise OofkitError(
+                f"{self.location} holds {format_list(unknown_labels)}, which the classes in "
+                f"{SETTINGS_FILENAME} lack."
+            )
         if len(classes) <= 1:
             content = f"always {classes[0]}" if classes else "empty"
             raise OofkitError(f"{self.location} is {content}, so there is nothing to learn.")
         is_binary = self._metric.is_binary_only
         self._validate_class_count(classes, BINARY_CLASS_COUNT if is_binary else MAX_CLASS_COUNT)
-        self.notes += encoding.notes
-        return tuple(classes), np.array([encoding.indices.get(label, -1) for label in labels])[
-            codes
+        inferred = [] if self._declared_classes else classes
+        key_counts = Counter(map(_get_class_key, inferred))
+        findings = {
+            "read {}": [f"{c!r} as {classes[i]!r}" for c, i in indices.items() if c != classes[i]],
+            "read {} as missing, not as a class": [repr(c) for c in counts if c not in indices],
+            "read {} as a class, not as missing": [repr(c) for c in inferred if _is_marker(c)],
+            "kept {} as separate classes": [
+                repr(label) for label in inferred if key_counts[_get_class_key(label)] > 1
+            ],
+        }
+        self._targets.notes += [
+            f"In {self.location}, {text.format(format_list(items, 4))}. `classes` overrides this."
+            for text, items in findings.items()
+            if items
         ]
+        label_indices = np.array([indices.get(label, -1) for label in self._labels])
+        return tuple(classes), label_indices[self._cells.indices]
+
+    def _find_classes(self, counts: Counter[str]) -> tuple[list[str], dict[str, str]]:
+        """Return the classes, and the spelling of the class of each label that is not missing.
+
+        Declared classes, or else those that the sample shows, are never merged or missing.
+        """
+        declared = self._declared_classes
+        protected = counts.keys() & (declared or self._targets.list_sample_labels(self.name))
+        markers = [label for label in counts if _is_marker(label) and label not in protected]
+        numbers = {}
+        if (values := _parse_numbers(self._cells)) is not None:
+            pairs = zip(self._labels, values.tolist(), strict=True)
+            numbers = {label: value for label, value in pairs if not np.isnan(value)}
+        label_counts = {label: count for label, count in counts.items() if label not in markers}
+        spellings = _merge_variants(label_counts, numbers, protected)
+        if declared:
+            return declared, spellings
+        is_closed = self._targets.requires_binary or bool(numbers)
+        missing = _find_missing_markers(markers, set(spellings.values()), is_closed=is_closed)
+        spellings |= {label: label for label in markers if label not in missing}
+        classes = sorted(
+            set(spellings.values()),
+            key=lambda c: (numbers.get(c, np.inf), normalize_unicode(c).casefold(), c),
+        )
+        return classes, spellings
 
     def _validate_class_count(self, labels: list[str], max_count: int) -> None:
         if len(labels) > max_count:
@@ -848,87 +760,13 @@ class LabelColumn:
                 f'task = "multilabel" in {SETTINGS_FILENAME}.'
             )
 
-    def _parse_formatted_values(self) -> Array:
-        distinct = pc.unique(self.strings)
-        strings = parsers.normalize_strings(distinct)
-        numbers = parsers.parse_numbers(strings, self._decimal, self.location)
-        if numbers is not None:
-            return numbers.cast(pa.float64()).take(pc.index_in(self.strings, distinct)).to_numpy()
-        texts = strings.filter(parsers.mask_missing_markers(strings).is_valid()).to_pylist()
-        if not texts:
-            return np.full(len(self.strings), np.nan)
-        invalid_texts = [text for text in texts if not parsers.is_number(text)]
-        raise OofkitError(
-            f"{self._metric.name} needs numbers, and {self.location} holds "
-            f"{format_list(invalid_texts or texts, 3)}. Correct those cells, or choose a "
-            "classification metric with --metric."
-        )
-
-
-def read_targets(
-    train: SourceTable, original: SourceTable | None, context: TargetContext
-) -> Targets:
-    """Let the kind of task that accepts each target column parse it."""
-    tasks = []
-    labels = []
-    original_labels = []
-    columns = []
-    arrays: dict[str, Array] = {}
-    original_arrays: dict[str, Array] = defaultdict(partial(np.empty, 0))
-    for name in context.names:
-        column = LabelColumn(train, name, context.settings.classes, context)
-        columns.append(column)
-        task_class = next(kind for kind in TASKS.values() if kind.accepts(column))
-        column_tasks = task_class.from_column(column)
-        if original:
-            columns.append(LabelColumn(original, name, list(column_tasks[0].classes), context))
-        for task in column_tasks:
-            tasks.append(task)
-            labels.append(task.parse_labels(column))
-            arrays |= task.parse_columns(column)
-            if np.isnan(labels[-1]).all():
-                raise OofkitError(f"{column.location} is empty, so there is nothing to learn.")
-            if original:
-                original_labels.append(task.parse_labels(columns[-1]))
-                original_arrays |= task.parse_columns(columns[-1])
-    return Targets(
-        arrange_outputs(tasks),
-        np.column_stack(labels),
-        np.column_stack(original_labels) if original else np.empty((0, len(tasks))),
-        arrays,
-        original_arrays,
-        _describe_tasks(tasks, context),
-        [note for column in columns for note in column.notes],
-    )
-
-
-def _describe_tasks(tasks: list[LearningTask], context: TargetContext) -> dict[str, Any]:
-    """Return the settings of `tasks`, and raise if a declared one contradicts them."""
-    first = tasks[0]
-    values = dict.fromkeys(("classes", "positive_class")) | first.settings
-    for name, value in context.settings.model_dump(
-        include=set(values), exclude_defaults=True
-    ).items():
-        if name not in first.settings or (name == "task" and value != first.kind):
-            raise OofkitError(
-                f"{SETTINGS_FILENAME} sets {name} = {value!r}, but under {context.metric.name} "
-                f"{first.name} is {first.kind}. Change the metric, or delete that line."
-            )
-    has_shared_classes = all(task.classes == first.classes for task in tasks)
-    values["classes"] = (has_shared_classes and values["classes"]) or []
-    if not (has_shared_classes and context.needs_positive_class):
-        values["positive_class"] = None
-    return values
-
 
 def select_metric_variant(metric: Metric, train: SourceTable, target_name: str) -> Metric:
     """Return the regression form of a metric such as Gini, if the target is continuous."""
     if not metric.regression_variant:
         return metric
-    labels = parsers.normalize_strings(train.get_column(target_name).unique())
-    location = f"{target_name} in {train.file.name}"
-    numbers = parsers.parse_numbers(labels, train.file.decimal, location)
-    is_continuous = numbers is not None and len(numbers.drop_null().unique()) > BINARY_CLASS_COUNT
+    numbers = _parse_numbers(_get_cells(train, target_name))
+    is_continuous = numbers is not None and pd.Series(numbers).nunique() > BINARY_CLASS_COUNT
     return find_metric(metric.regression_variant) if is_continuous else metric
 
 

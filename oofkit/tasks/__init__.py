@@ -14,6 +14,7 @@ from oofkit.tasks.learning_tasks import (
     SubmissionFormat,
     TargetColumn,
     arrange_outputs,
+    get_default_format,
 )
 from oofkit.tasks.objectives import (
     BINARY_CLASS_COUNT,
@@ -71,4 +72,5 @@ __all__ = [
     "ValueObjective",
     "arrange_outputs",
     "create_class_objective",
+    "get_default_format",
 ]

@@ -69,6 +69,11 @@ class TargetColumn(Protocol):
     name: str
     prediction_type: PredictionType
     objective: Objective
+    declared_kind: str | None
+
+    @property
+    def allows_label_lists(self) -> bool:
+        """Whether this is the only target, and has no declared classes."""
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -612,7 +617,8 @@ class MultilabelTask(BinaryTask):
     @classmethod
     @override
     def accepts(cls, column: TargetColumn) -> bool:
-        return column.has_label_lists
+        kind = column.declared_kind
+        return column.allows_label_lists and (kind == cls.kind if kind else column.has_label_lists)
 
     @classmethod
     @override
@@ -662,6 +668,11 @@ class LabelSetTask(BinaryTask):
     def simulate_labels(self, predictions: Array, unscored_labels: Array) -> Array:
         labels = super().simulate_labels(predictions.ravel(), unscored_labels)
         return labels.reshape(predictions.shape).astype(np.float64)
+
+
+def get_default_format(prediction_type: PredictionType) -> SubmissionFormat:
+    """Return what a metric of this type expects in a submission's predicted columns."""
+    return "label" if prediction_type == "level" else prediction_type
 
 
 def arrange_outputs(tasks: Iterable[LearningTask]) -> tuple[LearningTask, ...]:

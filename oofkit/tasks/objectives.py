@@ -39,6 +39,8 @@ class Objective:
         The multiple of the loss that the derivatives refer to.
     predicts_margin : bool
         A booster's prediction is `from_margin` of its trees' sum, whatever the library's link.
+    needs_events : bool
+        The labels are times, and another column says which of them are censored.
     """
 
     link: ClassVar[Literal["plain", "logit"]] = "plain"
@@ -46,6 +48,7 @@ class Objective:
     is_quadratic: ClassVar[bool] = False
     loss_scale: ClassVar[float] = 1.0
     predicts_margin: ClassVar[bool] = False
+    needs_events: ClassVar[bool] = False
 
     @property
     def class_count(self) -> int:

@@ -48,6 +48,8 @@ def compute_risk_scores(times: Array, events: Array) -> Array:
 class RiskScoreError(SquaredError):
     """The squared error of `compute_risk_scores`."""
 
+    needs_events = True
+
     @override
     def derive_labels(self, y: Array, columns: Mapping[str, Array]) -> Array:
         return compute_risk_scores(columns[TIME_COLUMN], columns[EVENT_COLUMN])
@@ -155,7 +157,7 @@ class SurvivalTask(RegressionTask):
     @classmethod
     @override
     def accepts(cls, column: TargetColumn) -> bool:
-        return isinstance(column.objective, RiskScoreError)
+        return column.objective.needs_events
 
     @override
     def parse_columns(self, column: TargetColumn) -> dict[str, Array]:

@@ -134,7 +134,7 @@ def test_upgrade_that_reads_a_column_differently_keeps_records_and_refits_models
     train["y"] += 50 * (train.rooms == "None")
     workspace = create_workspace((train, test, sample), "rmse")
     with monkeypatch.context() as patch:
-        patch.setattr("oofkit.competition.readers.typed_frame.infer_markers", lambda *_: ())
+        patch.setattr("oofkit.competition.readers.column_types.infer_markers", lambda *_: ())
         patch.setattr("oofkit.store.stored_context.compute_reader_digest", lambda: "earlier")
         score = workspace.train("ridge").score
     workspace = Workspace("ws")

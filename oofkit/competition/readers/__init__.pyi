@@ -3,12 +3,16 @@ from .archives import MAX_FILE_BYTES as MAX_FILE_BYTES
 from .archives import TABLE_SUFFIXES as TABLE_SUFFIXES
 from .archives import select_files as select_files
 from .archives import strip_compression as strip_compression
+from .column_types import MARKER_COLUMN_SUFFIX as MARKER_COLUMN_SUFFIX
+from .column_types import MAX_EXACT_FLOAT_INTEGER as MAX_EXACT_FLOAT_INTEGER
+from .column_types import ColumnCells as ColumnCells
 from .column_types import ColumnType as ColumnType
+from .column_types import NumberType as NumberType
+from .column_types import build_typed_frame as build_typed_frame
 from .parsers import MISSING_VALUE_MARKERS as MISSING_VALUE_MARKERS
 from .parsers import merge_case_variants as merge_case_variants
 from .parsers import normalize_strings as normalize_strings
 from .parsers import parse_integers as parse_integers
-from .parsers import parse_numbers as parse_numbers
 from .table_file import UNNAMED_COLUMN as UNNAMED_COLUMN
 from .table_file import FrameTable as FrameTable
 from .table_file import SourceTable as SourceTable
@@ -19,5 +23,3 @@ from .table_file import require_column as require_column
 from .table_file import resolve_column_name as resolve_column_name
 from .table_file import resolve_column_names as resolve_column_names
 from .table_file import split_words as split_words
-from .typed_frame import MARKER_COLUMN_SUFFIX as MARKER_COLUMN_SUFFIX
-from .typed_frame import build_typed_frame as build_typed_frame

@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import logging
 import lzma
 import re
@@ -10,11 +11,12 @@ import tempfile
 import zipfile
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from pathlib import Path, PurePath, PurePosixPath
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 from urllib.parse import unquote
 
 from oofkit.errors import OofkitError, format_list
@@ -52,7 +54,15 @@ _CORRUPT_ARCHIVE_ERRORS = (
     RuntimeError,  # An encrypted member, or an unsupported compression method.
 )
 
-type Members = Iterator[tuple[PurePosixPath, IO[bytes]]]
+
+class Member(NamedTuple):
+    """A file in an archive or in a directory: its size in bytes, and a function that opens it."""
+
+    size: int
+    open: Callable[[], Any]
+
+
+type Members = dict[PurePosixPath, Member]
 
 
 @dataclass(frozen=True)
@@ -113,19 +123,105 @@ def read_compressed_table(path: Path) -> tuple[bytes, str]:
         return tables[0].temporary_path.read_bytes(), tables[0].member_path.suffix.lower()
 
 
-def select_members(names: Iterable[str]) -> dict[str, PurePosixPath]:
-    """Return the paths of the tables and archives that are not fragments of a table, by name."""
-    paths = _list_supported_paths(names)
-    directories = _find_fragment_directories(paths.values())
-    return {name: path for name, path in paths.items() if path not in directories}
+def extract_tables(
+    path: Path, member_path: PurePosixPath, output_directory: Path
+) -> list[ExtractedTable]:
+    """Copy each table in `path` into `output_directory`, under a name that no member chooses.
+
+    `path` is a table, an archive, or a directory of fragments. Fragments are merged.
+    """
+    if path.is_dir():
+        files = _list_files(path).items()
+        members = {name: Member(p.stat().st_size, partial(p.open, "rb")) for name, p in files}
+        return _merge_fragments(PurePosixPath(path.name), members, output_directory)
+    try:
+        with path.open("rb") as file:
+            return list(_iterate_tables(member_path, file, output_directory, 0))
+    except _CORRUPT_ARCHIVE_ERRORS as error:
+        raise OofkitError(
+            f"{path.name} is a corrupt archive ({error}). Download it again."
+        ) from None
 
 
-def _list_supported_paths(names: Iterable[str]) -> dict[str, PurePosixPath]:
-    paths = {name: PurePosixPath(name.replace("\\", "/")) for name in names}
-    return {name: path for name, path in paths.items() if is_supported(path)}
+def _iterate_tables(
+    path: PurePosixPath, file: IO[bytes], directory: Path, depth: int
+) -> Iterator[ExtractedTable]:
+    suffix = path.suffix.lower()
+    if suffix in TABLE_SUFFIXES:
+        yield _copy_table(path, file, directory)
+    elif depth < MAX_NESTING_DEPTH and suffix in _OPENER_BY_SUFFIX:
+        with _OPENER_BY_SUFFIX[suffix](file) as content:
+            yield from _iterate_tables(path.with_suffix(""), content, directory, depth + 1)
+    elif depth < MAX_NESTING_DEPTH and suffix in ARCHIVE_SUFFIXES:
+        members = _list_members(path, file, directory)
+        fragments = defaultdict[PurePosixPath, Members](dict)
+        for fragment, parent in find_fragment_directories(members).items():
+            fragments[parent][fragment] = members.pop(fragment)
+        _validate_extracted_size(sum(member.size for member in members.values()), path)
+        for member_path, member in members.items():
+            with member.open() as content:
+                yield from _iterate_tables(member_path, content, directory, depth + 1)
+        for parent, members in fragments.items():
+            yield from _merge_fragments(parent, members, directory)
 
 
-def _find_fragment_directories(
+def _list_members(path: PurePosixPath, file: IO[bytes], directory: Path) -> Members:
+    """Return the supported files of the archive `path`, by paths that have it as a directory."""
+    if path.suffix.lower() == ".zip":
+        archive = zipfile.ZipFile(file)
+        infos = [info for info in archive.infolist() if not info.is_dir()]
+        entries = {i.filename: Member(i.file_size, partial(archive.open, i)) for i in infos}
+    elif path.suffix.lower() == ".7z":
+        entries = _extract_7z(path, file, Path(tempfile.mkdtemp(dir=directory)))
+    else:
+        tar = tarfile.TarFile.open(fileobj=file)
+        entries = {i.name: Member(i.size, partial(tar.extractfile, i)) for i in tar if i.isfile()}
+    members = {}
+    for name, member in entries.items():
+        member_path = PurePosixPath(name.replace("\\", "/").lstrip("/"))
+        # The member of train.csv.zip is a sibling of train.csv, not in another directory.
+        is_wrapper = path.stem in (member_path.name, member_path.stem)
+        if is_supported(member_path):
+            members[(path.parent if is_wrapper else path.with_suffix("")) / member_path] = member
+    return members
+
+
+def _extract_7z(path: PurePosixPath, file: IO[bytes], directory: Path) -> dict[str, Member]:
+    """Extract all supported files at once, since each may depend on those before it."""
+    import py7zr
+
+    try:
+        with py7zr.SevenZipFile(file) as archive:
+            infos = [i for i in archive.list() if i.is_file and is_supported(PurePath(i.filename))]
+            _validate_extracted_size(sum(info.uncompressed for info in infos), path)
+            archive.extract(directory, [info.filename for info in infos])
+    except (py7zr.exceptions.ArchiveError, py7zr.exceptions.PasswordRequired) as error:
+        raise RuntimeError(error) from None
+    return {
+        i.filename: Member(i.uncompressed, partial((directory / i.filename.lstrip("/")).open, "rb"))
+        for i in infos
+    }
+
+
+def _copy_table(path: PurePosixPath, content: IO[bytes], directory: Path) -> ExtractedTable:
+    with tempfile.NamedTemporaryFile(dir=directory, delete=False) as copy:
+        while block := content.read(BLOCK_BYTES):
+            copy.write(block)
+            _validate_extracted_size(copy.tell(), path)
+    return ExtractedTable(Path(copy.name), path, digest_file(Path(copy.name)))
+
+
+def _validate_extracted_size(byte_count: int, path: PurePosixPath) -> None:
+    if byte_count > MAX_FILE_BYTES:
+        raise OofkitError(
+            f"{path.name} extracts to over {MAX_FILE_BYTES >> 30} GiB, the limit. Use a subset."
+        )
+
+
+# Fragments: the files of a directory that together hold one table.
+
+
+def find_fragment_directories(
     paths: Collection[PurePosixPath], min_depth: int | None = None
 ) -> dict[PurePosixPath, PurePosixPath]:
     """Return the directory of each path that is a partition, or one of many files in it."""
@@ -145,40 +241,15 @@ def _find_fragment_directories(
     return directories
 
 
-def _select_fragments(
-    sizes: Mapping[PurePosixPath, int], min_depth: int | None = None
-) -> dict[PurePosixPath, PurePosixPath]:
-    """Return the directory of each fragment that will be merged, and warn about the others."""
-    directories = _find_fragment_directories(sizes, min_depth)
-    totals: Counter[PurePosixPath] = Counter()
-    for path, directory in directories.items():
-        is_mergeable = path.suffix.lower() in (".csv", *PARQUET_SUFFIXES)
-        totals[directory] += sizes[path] if is_mergeable else MAX_MERGED_BYTES
-    for directory in [directory for directory in totals if totals[directory] >= MAX_MERGED_BYTES]:
-        _warn_of_skipped(
-            directory, f"it is not under {MAX_MERGED_BYTES >> 30} GiB of CSV or Parquet files"
-        )
-    return {path: d for path, d in directories.items() if totals[d] < MAX_MERGED_BYTES}
-
-
-def _warn_of_skipped(directory: PurePosixPath, reason: str) -> None:
-    logger.warning(
-        "Skipped %s/: %s. To use it, summarize it as one table in data/.", directory.name, reason
-    )
-
-
 def list_fragment_directories(root: Path) -> dict[str, Path]:
     """Return the directories directly in `root` that each hold one table, by its filename."""
     directories = {}
     for directory in sorted(root.glob("[!.]*/")):
         # A directory may hold a million images, so its first entries decide whether to search it.
-        entries = list(islice(directory.glob("*"), 2 * MAX_TABLES_PER_DIRECTORY))
-        is_crowded = (
-            sum(is_supported(Path(path.name)) for path in entries) > MAX_TABLES_PER_DIRECTORY
-        )
-        if is_crowded or directory.suffix == ".parquet" or any("=" in p.name for p in entries):
-            sizes = {name: path.stat().st_size for name, path in _list_files(directory).items()}
-            for fragment, parent in _select_fragments(sizes, 1).items():
+        names = [path.name for path in islice(directory.glob("*"), 2 * MAX_TABLES_PER_DIRECTORY)]
+        is_crowded = sum(map(is_supported, map(Path, names))) > MAX_TABLES_PER_DIRECTORY
+        if is_crowded or directory.suffix == ".parquet" or any("=" in name for name in names):
+            for fragment, parent in find_fragment_directories(_list_files(directory), 1).items():
                 if len(parent.parts) == 1:
                     directories[_name_merged_table(parent, fragment).name] = directory
     return directories
@@ -209,7 +280,7 @@ def _is_named_by_id(directory: PurePosixPath, fragment: PurePosixPath) -> bool:
 
 
 def _merge_fragments(
-    directory: PurePosixPath, files: Mapping[PurePosixPath, Path], output_directory: Path
+    directory: PurePosixPath, members: Members, output_directory: Path
 ) -> list[ExtractedTable]:
     """Concatenate fragments. Partition values, or a file's name and row number, become columns."""
     import pyarrow as pa
@@ -217,10 +288,10 @@ def _merge_fragments(
     import pyarrow.parquet
 
     def read_fragment(fragment: PurePosixPath) -> pa.Table:
-        if fragment.suffix.lower() == ".csv":
-            table = pyarrow.csv.read_csv(files[fragment])
-        else:
-            table = pyarrow.parquet.read_table(files[fragment], partitioning=None)
+        with members[fragment].open() as file:
+            content = pa.BufferReader(file.read())
+        is_csv = fragment.suffix.lower() == ".csv"
+        table = (pyarrow.csv.read_csv if is_csv else pyarrow.parquet.read_table)(content)
         parts = fragment.relative_to(directory).with_suffix("").parts
         pairs = (part.split("=", 1) for part in parts[:-1] if "=" in part)
         columns = {name: pa.repeat(unquote(value), len(table)) for name, value in pairs}
@@ -228,117 +299,20 @@ def _merge_fragments(
             columns = {"id": pa.repeat(parts[0], len(table)), "step": pa.arange(0, len(table))}
         return pa.table(columns | dict(zip(table.column_names, table.columns, strict=True)))
 
-    try:
-        table = pa.concat_tables(map(read_fragment, sorted(files)), promote_options="permissive")
-    except (pa.ArrowException, OSError) as error:
-        _warn_of_skipped(directory, f"its files are not one table ({str(error).splitlines()[0]})")
-        return []
-    with tempfile.NamedTemporaryFile(dir=output_directory, delete=False) as file:
-        pyarrow.parquet.write_table(table, file)
-    path = Path(file.name)
-    return [ExtractedTable(path, _name_merged_table(directory, min(files)), digest_file(path))]
-
-
-def extract_tables(
-    path: Path, member_path: PurePosixPath, output_directory: Path
-) -> list[ExtractedTable]:
-    """Copy each table in `path` into `output_directory`, under a name that no member chooses.
-
-    `path` is a table, an archive, or a directory of fragments. Fragments are merged.
-    """
-    if path.is_dir():
-        return _merge_fragments(PurePosixPath(path.name), _list_files(path), output_directory)
-    tables = []
-    try:
-        with path.open("rb") as file:
-            for table_path, content in _iterate_tables(member_path, file, output_directory, 0):
-                with tempfile.NamedTemporaryFile(dir=output_directory, delete=False) as copy:
-                    while block := content.read(BLOCK_BYTES):
-                        copy.write(block)
-                        _validate_extracted_size(copy.tell(), path.name)
-                tables.append(
-                    ExtractedTable(Path(copy.name), table_path, digest_file(Path(copy.name)))
-                )
-    except _CORRUPT_ARCHIVE_ERRORS as error:
-        raise _make_corrupt_archive_error(path.name, error) from None
-    directories = _find_fragment_directories([table.member_path for table in tables])
-    fragments = defaultdict[PurePosixPath, dict[PurePosixPath, Path]](dict)
-    for table in [table for table in tables if table.member_path in directories]:
-        fragments[directories[table.member_path]][table.member_path] = table.temporary_path
-    tables = [table for table in tables if table.member_path not in directories]
-    for directory, files in fragments.items():
-        tables += _merge_fragments(directory, files, output_directory)
-    return tables
-
-
-def _make_corrupt_archive_error(filename: str, error: Exception) -> OofkitError:
-    return OofkitError(f"{filename} is a corrupt archive ({error}). Download it again.")
-
-
-def _validate_extracted_size(byte_count: int, filename: str) -> None:
-    if byte_count > MAX_FILE_BYTES:
-        raise OofkitError(
-            f"{filename} extracts to over {MAX_FILE_BYTES >> 30} GiB, the limit. Use a subset."
-        )
-
-
-def _iterate_tables(path: PurePosixPath, file: IO[bytes], directory: Path, depth: int) -> Members:
-    suffix = path.suffix.lower()
-    if suffix in TABLE_SUFFIXES:
-        yield path, file
-    elif depth == MAX_NESTING_DEPTH:
-        return
-    elif suffix in _OPENER_BY_SUFFIX:
-        with _OPENER_BY_SUFFIX[suffix](file) as content:
-            yield from _iterate_tables(path.with_suffix(""), content, directory, depth + 1)
-    elif suffix in ARCHIVE_SUFFIXES:
-        if suffix == ".7z":
-            members = _iterate_7z(file, path.name, directory)
+    reason = f"it is not under {MAX_MERGED_BYTES >> 30} GiB of CSV or Parquet files"
+    is_mergeable = all(path.suffix.lower() in (".csv", *PARQUET_SUFFIXES) for path in members)
+    if is_mergeable and sum(member.size for member in members.values()) < MAX_MERGED_BYTES:
+        try:
+            tables = map(read_fragment, sorted(members))
+            table = pa.concat_tables(tables, promote_options="permissive")
+        except (pa.ArrowException, OSError) as error:
+            reason = f"its files are not one table ({str(error).splitlines()[0]})"
         else:
-            members = (_iterate_zip if suffix == ".zip" else _iterate_tar)(file, path.name)
-        for member_path, content in members:
-            # The member of train.csv.zip is a sibling of train.csv, not in another directory.
-            is_wrapper = path.stem in (member_path.name, member_path.stem)
-            parent = path.parent if is_wrapper else path.with_suffix("")
-            nested_path = parent.joinpath(*member_path.relative_to(member_path.anchor).parts)
-            yield from _iterate_tables(nested_path, content, directory, depth + 1)
-
-
-def _iterate_zip(file: IO[bytes], filename: str) -> Members:
-    with zipfile.ZipFile(file) as archive:
-        sizes = {info.filename: info.file_size for info in archive.infolist() if not info.is_dir()}
-        for name, path in _select_within_limit(sizes, filename).items():
-            with archive.open(name) as content:
-                yield path, content
-
-
-def _iterate_tar(file: IO[bytes], filename: str) -> Members:
-    with tarfile.open(fileobj=file) as archive:
-        sizes = {info.name: info.size for info in archive if info.isfile()}
-        for name, path in _select_within_limit(sizes, filename).items():
-            if content := archive.extractfile(name):
-                yield path, content
-
-
-def _iterate_7z(file: IO[bytes], filename: str, directory: Path) -> Members:
-    import py7zr
-
-    output_directory = Path(tempfile.mkdtemp(dir=directory))
-    try:
-        with py7zr.SevenZipFile(file) as archive:
-            sizes = {info.filename: info.uncompressed for info in archive.list() if info.is_file}
-            paths = _select_within_limit(sizes, filename)
-            archive.extract(output_directory, list(paths))
-    except (py7zr.exceptions.ArchiveError, py7zr.exceptions.PasswordRequired) as error:
-        raise _make_corrupt_archive_error(filename, error) from None
-    for path in paths.values():
-        with (output_directory / path.relative_to(path.anchor)).open("rb") as content:
-            yield path, content
-
-
-def _select_within_limit(sizes: dict[str, int], filename: str) -> dict[str, PurePosixPath]:
-    paths = _list_supported_paths(sizes)
-    fragments = _select_fragments({path: sizes[name] for name, path in paths.items()})
-    paths = select_members(sizes) | {name: p for name, p in paths.items() if p in fragments}
-    _validate_extracted_size(sum(sizes[name] for name in paths), filename)
-    return paths
+            pyarrow.parquet.write_table(table, merged := io.BytesIO())
+            merged.seek(0)
+            path = _name_merged_table(directory, min(members))
+            return [_copy_table(path, merged, output_directory)]
+    logger.warning(
+        "Skipped %s/: %s. To use it, summarize it as one table in data/.", directory.name, reason
+    )
+    return []

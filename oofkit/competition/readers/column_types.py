@@ -2,22 +2,26 @@
 
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
-from typing import override
+from itertools import chain
+from typing import ClassVar, override
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from oofkit.competition.readers import dates, parsers
-from oofkit.competition.readers.dates import DateFields
-from oofkit.competition.readers.parsers import choose_unit_factors, get_factors, split_units
-from oofkit.competition.readers.table_file import TableFile
+from oofkit.competition.readers.table_file import SourceTable, TableFile, read_source_table
 from oofkit.errors import format_list
 
+MAX_EXACT_FLOAT_INTEGER = 2**53
+MAX_INT64 = 2**63 - 1
+MARKER_COLUMN_SUFFIX = " (missing as)"
 SAMPLE_SIZE = 200  # Bounds the cost of ruling out a type.
 
 # One mistyped cell must not decide what every `1,234` in a column means.
@@ -26,9 +30,6 @@ MIN_REAL_DATE = datetime(2, 1, 1)
 MAX_REAL_DATE = datetime(9998, 12, 31)
 MAX_LISTED_VALUES = 3
 MAX_LISTED_CHARACTERS = 30
-
-type Conversion = tuple[pa.ChunkedArray, list[str]]
-"""A converted column, and notes on the cells that were treated as missing."""
 
 # The sample has distinct values, among which errors are more frequent than among cells.
 MIN_SAMPLE_MATCH_FRACTION = 0.4
@@ -53,7 +54,7 @@ _CODE_PATTERN = r"^[a-z]+[_-]?\d[\w.-]*$|^\d+[a-z][a-z\d]*$"
 
 @dataclass(frozen=True)
 class ColumnCells:
-    """The cells of column `name` in `file`. Each view but `sample` has a row per distinct value."""
+    """The cells of column `name` in `file`. Most views have a row per distinct value."""
 
     name: str
     file: TableFile
@@ -72,10 +73,8 @@ class ColumnCells:
     @cached_property
     def sample(self) -> pa.Array:
         """Tokens of a few distinct values, which rule out most types cheaply."""
-        if self.column.type == pa.string():
-            values = self._value_counts.field("values")
-        else:
-            values = self.column[: 100 * SAMPLE_SIZE].drop_null()
+        is_text = self.column.type == pa.string()
+        values = self.values if is_text else self.column[: 100 * SAMPLE_SIZE].drop_null()
         indices = np.arange(0, len(values), len(values) // SAMPLE_SIZE + 1)
         strings = pc.unique(values.take(indices)).cast(pa.string())
         return parsers.mask_missing_markers(parsers.normalize_strings(strings)).drop_null()
@@ -84,15 +83,25 @@ class ColumnCells:
     def _value_counts(self) -> pa.StructArray:
         return pc.value_counts(self.column)
 
+    @property
+    def values(self) -> pa.Array:
+        """The distinct values, as the file spells them."""
+        return self._value_counts.field("values")
+
     @cached_property
     def counts(self) -> np.ndarray:
         """The number of cells with each value."""
         return self._value_counts.field("counts").to_numpy()
 
     @cached_property
+    def indices(self) -> np.ndarray:
+        """Each cell's index in `values`."""
+        return pc.index_in(self.column, self.values).to_numpy()
+
+    @cached_property
     def strings(self) -> pa.Array:
         """Trimmed strings, with null for an empty cell."""
-        return parsers.normalize_strings(self._value_counts.field("values").cast(pa.string()))
+        return parsers.normalize_strings(self.values.cast(pa.string()))
 
     @cached_property
     def tokens(self) -> pa.Array:
@@ -105,28 +114,35 @@ class ColumnCells:
         return np.asarray(self.tokens.is_valid())
 
     @cached_property
-    def quantities(self) -> tuple[parsers.NumberStrings, pa.Array]:
-        """The values as numbers, and their units."""
-        numbers, units = split_units(self.tokens)
-        return parsers.NumberStrings.from_tokens(numbers), units
+    def numbers(self) -> parsers.NumberStrings:
+        """The values as numbers with units."""
+        return parsers.NumberStrings(self.tokens)
 
     @cached_property
-    def date_fields(self) -> DateFields:
+    def date_fields(self) -> dates.DateFields:
         """The values as calendar fields."""
-        return DateFields.from_tokens(self.tokens)
+        return dates.DateFields.from_tokens(self.tokens)
 
     def expand_to_rows(self, values: pa.Array) -> pa.ChunkedArray:
         """Return, for each cell, the element of `values` that belongs to its distinct value."""
-        distinct_values = self._value_counts.field("values")
-        if values.equals(distinct_values):
+        if values.equals(self.values):
             return self.column
-        return pa.chunked_array([values]).take(pc.index_in(self.column, distinct_values))
+        return pa.chunked_array([values]).take(self.indices)
 
 
+@dataclass(frozen=True)
 class ColumnType(ABC):
-    """The type of one column, with the spelling conventions inferred for it."""
+    """The type of one column, with the spelling conventions inferred for it.
 
-    plural_name: str
+    Attributes
+    ----------
+    markers : tuple of str
+        Lower-case spellings of missing values, such as `none`, that a second column keeps.
+    """
+
+    plural_name: ClassVar[str]
+    data_type: ClassVar[pa.DataType]
+    markers: tuple[str, ...] = field(default=(), kw_only=True)
 
     @abstractmethod
     def parse_values(self, cells: ColumnCells) -> pa.Array:
@@ -134,28 +150,36 @@ class ColumnType(ABC):
 
     def accepts_native(self, cells: ColumnCells) -> bool:
         """Return whether the column is usable as it was read, without the text of its cells."""
-        return cells.is_empty
+        return cells.is_empty or cells.column.type == self.data_type
 
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        """Convert a column. A cell that does not fit the type becomes a missing value."""
-        values = self.parse_values(cells)
-        is_invalid = cells.is_present & np.asarray(values.is_null())
-        notes = self._describe_invalid_cells(
-            cells, cells.strings.filter(is_invalid), cells.counts[is_invalid].sum()
-        )
-        return cells.expand_to_rows(values), notes
+    def convert_cells(
+        self, native: ColumnCells, text: ColumnCells
+    ) -> tuple[pa.ChunkedArray, list[str]]:
+        """Return the typed column, and notes on the cells that do not fit and became missing."""
+        if self.accepts_native(native) or text.column.type == pa.null():
+            is_exact = _is_numeric(native.column.type) and not native.is_empty
+            return native.column if is_exact else native.column.cast(self.data_type, safe=False), []
+        values = self.parse_values(text)
+        is_invalid = text.is_present & np.asarray(values.is_null())
+        notes = []
+        if count := text.counts[is_invalid].sum():
+            examples = [
+                repr(str(s)[:MAX_LISTED_CHARACTERS]) for s in text.strings.filter(is_invalid)
+            ]
+            notes.append(
+                f"Treated {count:,} {'cell' if count == 1 else 'cells'} as missing in "
+                f"{text.location}, which holds {self.plural_name}: "
+                f"{format_list(examples, MAX_LISTED_VALUES)}."
+            )
+        return text.expand_to_rows(values), notes
 
-    def _describe_invalid_cells(
-        self, cells: ColumnCells, values: pa.Array, count: int
-    ) -> list[str]:
-        if not count:
-            return []
-        examples = [repr(str(value)[:MAX_LISTED_CHARACTERS]) for value in values]
-        return [
-            f"Treated {count:,} {'cell' if count == 1 else 'cells'} as missing in "
-            f"{cells.location}, which holds {self.plural_name}: "
-            f"{format_list(examples, MAX_LISTED_VALUES)}."
-        ]
+    def extract_markers(self, cells: ColumnCells) -> pa.ChunkedArray:
+        """Return each cell's marker, or null for a value or an empty cell."""
+        if cells.is_empty:
+            return cells.column.cast(pa.string())
+        markers = pa.array(self.markers)
+        indices = pc.index_in(pc.utf8_lower(cells.strings), markers)
+        return cells.expand_to_rows(markers.take(indices))
 
 
 @dataclass(frozen=True)
@@ -163,20 +187,11 @@ class BooleanType(ColumnType):
     """Booleans in any of `BOOLEAN_SPELLINGS`."""
 
     plural_name = "booleans"
+    data_type = pa.bool_()
 
     @override
     def parse_values(self, cells: ColumnCells) -> pa.Array:
         return parsers.parse_booleans(cells.tokens)
-
-    @override
-    def accepts_native(self, cells: ColumnCells) -> bool:
-        return cells.is_empty or pa.types.is_boolean(cells.column.type)
-
-    @override
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        if self.accepts_native(cells):
-            return cells.column.cast(pa.bool_()), []
-        return super().convert_cells(cells)
 
 
 @dataclass(frozen=True)
@@ -196,6 +211,7 @@ class NumberType(ColumnType):
     """
 
     plural_name = "numbers"
+    data_type = pa.float64()
 
     decimal: str | None = None
     separators: str = ""
@@ -204,9 +220,8 @@ class NumberType(ColumnType):
 
     @override
     def parse_values(self, cells: ColumnCells) -> pa.Array:
-        numbers, units = cells.quantities
-        plain = numbers.to_plain_strings(self._choose_decimal(cells), cells.location)
-        factors = get_factors(units, self.factor_by_unit)
+        plain = cells.numbers.to_plain_strings(self._choose_decimal(cells), cells.location)
+        factors = cells.numbers.get_factors(self.factor_by_unit)
         plain = pc.if_else(np.isnan(factors), None, plain)
         if not (np.abs(factors - 1) > 0).any():
             for integer_type in (pa.int64(), pa.uint64()):
@@ -222,28 +237,16 @@ class NumberType(ColumnType):
             # The parser took the file's separator for a decimal one, which the column may refute.
             separator = cells.file.decimal or "."
             return cells.is_empty or self._get_decimal(cells.file, separator) in (None, separator)
-        return cells.is_empty or is_numeric(cells.column.type)
-
-    @override
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        if self.accepts_native(cells):
-            is_number = is_numeric(cells.column.type)
-            return cells.column if is_number else cells.column.cast(pa.float64()), []
-        if cells.column.type == pa.string():
-            integers = parsers.parse_integers(cells.column)
-            if integers is not None:
-                return integers, []
-        return super().convert_cells(cells)
+        return cells.is_empty or _is_numeric(cells.column.type)
 
     def _choose_decimal(self, cells: ColumnCells) -> str | None:
-        numbers = cells.quantities[0]
-        ambiguous_values = numbers.digits.filter(numbers.is_ambiguous)
-        if not len(ambiguous_values):
-            return None
-        if decimal := infer_decimal(cells, MIN_DECIMAL_EVIDENCE_FRACTION):
-            return decimal
-        separator = "," if "," in ambiguous_values[0].as_py() else "."
-        return self._get_decimal(cells.file, separator) or infer_decimal(cells, 0)
+        numbers = cells.numbers
+        separator = "," if "," in str(numbers.digits[numbers.is_ambiguous.argmax()]) else "."
+        return (
+            numbers.infer_decimal(cells.counts, MIN_DECIMAL_EVIDENCE_FRACTION)
+            or self._get_decimal(cells.file, separator)
+            or numbers.infer_decimal(cells.counts, 0)
+        )
 
     def _get_decimal(self, file: TableFile, separator: str) -> str | None:
         """Return the decimal separator of a file whose numbers with `separator` show none."""
@@ -267,6 +270,7 @@ class DateType(ColumnType):
     """
 
     plural_name = "dates"
+    data_type = pa.timestamp("us")
 
     order: str | None = None
     max_year: int = dates.MAX_ABBREVIATED_YEAR
@@ -287,19 +291,20 @@ class DateType(ColumnType):
 
     @override
     def accepts_native(self, cells: ColumnCells) -> bool:
-        # The text of a number loses nothing that a date needs.
-        return cells.column.type != pa.string()
+        if cells.is_empty or not _is_date(cells.column.type):
+            return cells.is_empty
+        # The text of a placeholder date is needed for its note.
+        column = cells.column.cast(self.data_type, safe=False)
+        is_placeholder = pc.or_(pc.less(column, MIN_REAL_DATE), pc.greater(column, MAX_REAL_DATE))
+        return not pc.any(is_placeholder).as_py()
 
     @override
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        if not (cells.is_empty or is_date(cells.column.type)):
-            cells.date_fields.validate_order(self.get_order(cells), cells.location)
-            return super().convert_cells(cells)
-        column = cells.column.cast(pa.timestamp("us"), safe=False)
-        is_placeholder = pc.or_(pc.less(column, MIN_REAL_DATE), pc.greater(column, MAX_REAL_DATE))
-        placeholders = cells.column.filter(is_placeholder).cast(pa.string())
-        notes = self._describe_invalid_cells(cells, pc.unique(placeholders), len(placeholders))
-        return pc.if_else(is_placeholder, None, column) if notes else column, notes
+    def convert_cells(
+        self, native: ColumnCells, text: ColumnCells
+    ) -> tuple[pa.ChunkedArray, list[str]]:
+        if not self.accepts_native(native):
+            text.date_fields.validate_order(self.get_order(text), text.location)
+        return super().convert_cells(native, text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -316,6 +321,7 @@ class StringType(ColumnType):
     """
 
     plural_name = "strings"
+    data_type = pa.string()
 
     levels: pa.Array = field(default_factory=lambda: pa.array([], pa.string()))
     replacements: dict[str, str | None] = field(default_factory=dict)
@@ -338,75 +344,169 @@ class StringType(ColumnType):
     def accepts_native(self, cells: ColumnCells) -> bool:
         return False
 
-    @override
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        if cells.column.type == pa.null():
-            return cells.column.cast(pa.string()), []
-        return cells.expand_to_rows(self.parse_values(cells)), []
-
 
 @dataclass(frozen=True)
-class MarkedType(ColumnType):
-    """A type whose missing values have several spellings, which may differ in meaning.
+class TypedFrame:
+    """Typed rows, notes on what was skipped or reinterpreted, and the reusable column types."""
 
-    Attributes
+    frame: pd.DataFrame
+    notes: list[str]
+    column_types: dict[str, ColumnType]
+    column_notes: dict[str, list[str]]
+
+
+def build_typed_frame(
+    source_tables: Sequence[SourceTable],
+    columns: Sequence[str],
+    date_order: str | None = None,
+    column_types: Mapping[str, ColumnType] | None = None,
+) -> TypedFrame:
+    """Concatenate the rows of `source_tables`, and give each column one type.
+
+    Parameters
     ----------
-    value_type : ColumnType
-        The type of the cells that are not missing.
-    markers : tuple of str
-        The lower-case spellings, such as `none`, that a second column keeps.
+    source_tables : sequence of SourceTable
+        The files' rows: those of train, of test, and then of any others.
+    columns : sequence of str
+        Shared column names. A column that a file lacks has missing values in its rows.
+    date_order : {"day-first", "month-first"}, optional
+        Order for dates whose values show none.
+    column_types : mapping of str to ColumnType, optional
+        Types to apply, such as an earlier result's. The other columns' types are inferred.
+
+    Returns
+    -------
+    TypedFrame
+        Its frame has `columns`, and then one more for each of those that has `markers`.
     """
+    fixed_types = column_types or {}
+    text_cells = {
+        name: [ColumnCells(name, source.file, source.get_column(name)) for source in source_tables]
+        for name in columns
+    }
+    native_cells = {name: list(map(_cast_digit_strings, text_cells[name])) for name in columns}
+    types = {n: fixed_types.get(n) or _infer_native_type(native_cells[n]) for n in columns}
+    for index, source in enumerate(source_tables):
+        names = [name for name in columns if _lacks_text(text_cells[name], index, types[name])]
+        if names := [name for name in names if source.column_names[name]]:
+            text_source = read_source_table(source.file, (), names)
+            for name in names:
+                text_cells[name][index] = ColumnCells(
+                    name, source.file, text_source.get_column(name)
+                )
+    converted = {}
+    marker_columns = {}
 
-    value_type: ColumnType
-    markers: tuple[str, ...]
-
-    @override
-    def parse_values(self, cells: ColumnCells) -> pa.Array:
-        return self.value_type.parse_values(cells)
-
-    @override
-    def accepts_native(self, cells: ColumnCells) -> bool:
-        return False
-
-    @override
-    def convert_cells(self, cells: ColumnCells) -> Conversion:
-        return self.value_type.convert_cells(cells)
-
-    def extract_markers(self, cells: ColumnCells) -> pa.ChunkedArray:
-        """Return each cell's marker, or null for a value or an empty cell."""
-        if cells.is_empty:
-            return cells.column.cast(pa.string())
-        markers = pa.array(self.markers)
-        return cells.expand_to_rows(
-            markers.take(pc.index_in(pc.utf8_lower(cells.strings), markers))
+    def convert_column(name: str) -> tuple[ColumnType, list[str]]:
+        texts = text_cells.pop(name)
+        present_texts = [cells for cells in texts if cells.column.type != pa.null()]
+        column_type = types[name] or _infer_type(present_texts, date_order)
+        # The original table can add a unit, but cannot decide on strings.
+        if not types[name] and isinstance(column_type, StringType) and texts[2:]:
+            known_texts = [cells for cells in texts[:2] if cells.column.type != pa.null()]
+            column_type = _infer_type(known_texts or present_texts, date_order)
+        conversions = list(
+            map(column_type.convert_cells, native_cells.pop(name), texts, strict=True)
         )
+        converted[name] = concatenate_columns([column for column, _ in conversions])
+        notes = [note for _, file_notes in conversions for note in file_notes]
+        if not types[name]:
+            notes += _describe_inference(column_type, present_texts, converted[name])
+        is_inferred = name not in fixed_types and not isinstance(column_type, StringType)
+        if is_inferred and (markers := infer_markers(texts[0], conversions[0][0])):
+            column_type = replace(column_type, markers=markers)
+            notes.append(
+                f"Column {name} has several kinds of missing value. Added the column "
+                f"{name + MARKER_COLUMN_SUFFIX!r}, which keeps {format_list(map(repr, markers))}."
+            )
+        if column_type.markers:
+            marker_columns[name] = concatenate_columns([*map(column_type.extract_markers, texts)])
+        return column_type, notes
+
+    with ThreadPoolExecutor(pa.cpu_count()) as executor:
+        results = dict(zip(columns, executor.map(convert_column, columns), strict=True))
+    notes = [note for source in source_tables for note in source.file.notes]
+    typed_columns = {name: converted[name] for name in columns}
+    for name in filter(marker_columns.__contains__, columns):
+        typed_columns.setdefault(name + MARKER_COLUMN_SUFFIX, marker_columns[name])
+    column_notes = {name: result[1] for name, result in results.items() if result[1]}
+    notes += chain(*column_notes.values())
+    column_types = {name: result[0] for name, result in results.items()}
+    return TypedFrame(to_frame(typed_columns), notes, column_types, column_notes)
 
 
-def infer_decimal(cells: ColumnCells, min_fraction: float) -> str | None:
-    """Return the decimal separator, if its evidence is `min_fraction` of the ambiguous cells."""
-    numbers = cells.quantities[0]
-    evidence = numbers.count_evidence(cells.counts)
-    decimal = max(evidence, key=evidence.__getitem__)
-    ambiguous_count = cells.counts[numbers.is_ambiguous].sum()
-    return decimal if evidence[decimal] > min_fraction * ambiguous_count else None
+def concatenate_columns(columns: Sequence[pa.ChunkedArray]) -> pa.ChunkedArray:
+    """Concatenate columns of one `ColumnType`, in a data type that holds every value."""
+    data_type = columns[0].type
+    if _is_numeric(data_type) or pa.types.is_boolean(data_type):
+        data_type = _choose_numeric_type(columns)
+    chunks = [chunk for column in columns for chunk in column.cast(data_type, safe=False).chunks]
+    return pa.chunked_array(chunks, data_type)
 
 
-def is_numeric(data_type: pa.DataType) -> bool:
-    """Return whether `data_type` is an integer, floating-point or decimal type."""
+def to_frame(columns: Mapping[str, pa.ChunkedArray]) -> pd.DataFrame:
+    """Convert to pandas. An integer column with nulls gets a nullable dtype, to stay exact."""
+    frame = pa.table(dict(columns)).to_pandas(split_blocks=True)
+    nullable_dtypes = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
+    for name, column in columns.items():
+        if column.null_count and column.type in nullable_dtypes:
+            frame[name] = column.to_pandas(types_mapper=nullable_dtypes.get)
+    return frame
+
+
+def _choose_numeric_type(columns: Sequence[pa.ChunkedArray]) -> pa.DataType:
+    has_nulls = any(column.null_count for column in columns)
+    filled_columns = [column for column in columns if column.null_count < len(column)]
+    data_types = {column.type for column in filled_columns}
+    if data_types == {pa.bool_()} and not has_nulls:
+        return pa.bool_()
+    if not (data_types and all(map(pa.types.is_integer, data_types))):
+        return pa.float64()
+    if not has_nulls and pa.uint64() not in data_types:
+        return pa.int64()
+    bounds = [bound for column in filled_columns for bound in pc.min_max(column).as_py().values()]
+    if has_nulls and max(map(abs, bounds)) <= MAX_EXACT_FLOAT_INTEGER:
+        return pa.float64()
+    if max(bounds) <= MAX_INT64:
+        return pa.int64()
+    return pa.uint64() if min(bounds) >= 0 else pa.float64()
+
+
+def _cast_digit_strings(cells: ColumnCells) -> ColumnCells:
+    """Convert an id, which is read as text, without the cost of finding its distinct values."""
+    if cells.column.type != pa.string() or parsers.parse_integers(cells.column[:1]) is None:
+        return cells
+    integers = parsers.parse_integers(cells.column)
+    return cells if integers is None else replace(cells, column=integers)
+
+
+def _lacks_text(columns: list[ColumnCells], index: int, column_type: ColumnType | None) -> bool:
+    """Return whether the file at `index` must be read again for the exact text of a column."""
+    cells = columns[index]
+    if cells.column.type == pa.string():
+        return False
+    if column_type is None:
+        return not all(_is_numeric(other.column.type) for other in columns)
+    return bool(column_type.markers) or not column_type.accepts_native(cells)
+
+
+def _is_numeric(data_type: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
     return any(check(data_type) for check in checks)
 
 
-def is_date(data_type: pa.DataType) -> bool:
-    """Return whether `data_type` is a date or timestamp type."""
+def _is_date(data_type: pa.DataType) -> bool:
     return bool(pa.types.is_timestamp(data_type) or pa.types.is_date(data_type))
 
 
-def infer_native_type(columns: Sequence[ColumnCells]) -> ColumnType | None:
+# Inference. `columns` has one column's cells in each file, with the training file first.
+
+
+def _infer_native_type(columns: Sequence[ColumnCells]) -> ColumnType | None:
     """Return the type on which the files' parsers agree, or None if the text must decide."""
     columns = [cells for cells in columns if not cells.is_empty]
     data_types = {cells.column.type for cells in columns}
-    if all(map(is_numeric, data_types)):
+    if all(map(_is_numeric, data_types)):
         if any(map(_may_hold_compact_dates, columns)):
             return None
         comma_columns = [cells for cells in columns if cells.file.decimal == ","]
@@ -416,13 +516,10 @@ def infer_native_type(columns: Sequence[ColumnCells]) -> ColumnType | None:
         return NumberType(",", "," if has_fractions else "", comma_columns[0].file.delimiter)
     if data_types == {pa.bool_()}:
         return BooleanType()
-    return DateType() if all(map(is_date, data_types)) else None
+    return DateType() if all(map(_is_date, data_types)) else None
 
 
-def infer_column_type(columns: Sequence[ColumnCells], date_order: str | None) -> ColumnType:
-    """Return the type of a column, given its cells in each file, with the training file first."""
-    if all(_holds_integer_strings(cells) for cells in columns):
-        return NumberType()
+def _infer_type(columns: Sequence[ColumnCells], date_order: str | None) -> ColumnType:
     filled_columns = [cells for cells in columns if len(cells.sample)]
     if not filled_columns:
         is_text = all(cells.column.type == pa.string() for cells in columns)
@@ -488,15 +585,6 @@ def _map_boolean_synonyms(cells: ColumnCells, string_type: StringType) -> dict[s
     }
 
 
-def _holds_integer_strings(cells: ColumnCells) -> bool:
-    if cells.column.type != pa.string() or parsers.parse_integers(cells.column[:1]) is None:
-        return False
-    integers = parsers.parse_integers(cells.column)
-    return integers is not None and not _may_hold_compact_dates(
-        ColumnCells(cells.name, cells.file, integers)
-    )
-
-
 def _may_hold_compact_dates(cells: ColumnCells) -> bool:
     head = cells.column[:1000]
     return (pc.max(head).as_py() or 0) >= MIN_COMPACT_DATE and _is_frequent(
@@ -556,11 +644,8 @@ def _infer_number_type(columns: Sequence[ColumnCells]) -> NumberType | None:
         return None
     if any(_is_frequent(parsers.match_pattern(c.sample, _IDENTIFIER_PATTERN)) for c in columns):
         return None
-    factor_by_unit = choose_unit_factors(sum(map(_count_units, columns), Counter()))
-    masks = [
-        cells.quantities[0].is_valid & ~np.isnan(get_factors(cells.quantities[1], factor_by_unit))
-        for cells in columns
-    ]
+    factor_by_unit = parsers.choose_unit_factors(sum(map(_count_units, columns), Counter()))
+    masks = [c.numbers.is_valid & ~np.isnan(c.numbers.get_factors(factor_by_unit)) for c in columns]
     if not _tolerates_invalid_cells(columns, masks):
         return None
     return NumberType(*_infer_number_format(columns), factor_by_unit)
@@ -569,12 +654,12 @@ def _infer_number_type(columns: Sequence[ColumnCells]) -> NumberType | None:
 def _infer_number_format(columns: Sequence[ColumnCells]) -> tuple[str | None, str, str | None]:
     """Return the `decimal`, `separators` and `delimiter` of a `NumberType`."""
     for cells in columns:
-        if decimal := infer_decimal(cells, MIN_DECIMAL_EVIDENCE_FRACTION):
-            return decimal, cells.quantities[0].separators, cells.file.delimiter
+        if decimal := cells.numbers.infer_decimal(cells.counts, MIN_DECIMAL_EVIDENCE_FRACTION):
+            return decimal, cells.numbers.separators, cells.file.delimiter
     known_columns = [cells for cells in columns if cells.file.decimal]
     # No value shows a fraction, so one file in which `1,234` is an integer decides for all.
     for cells in known_columns:
-        separators = cells.quantities[0].separators
+        separators = cells.numbers.separators
         if separators and str(cells.file.decimal) not in separators:
             return cells.file.decimal, separators, cells.file.delimiter
     for cells in known_columns:
@@ -584,9 +669,8 @@ def _infer_number_format(columns: Sequence[ColumnCells]) -> tuple[str | None, st
 
 def _count_units(cells: ColumnCells) -> Counter[str]:
     """Count the cells with each unit. A suffix on a few cells is an error or part of a code."""
-    numbers, units = cells.quantities
-    encoded = pc.dictionary_encode(units)
-    totals = np.bincount(encoded.indices, cells.counts * numbers.is_valid)
+    encoded = pc.dictionary_encode(cells.numbers.units)
+    totals = np.bincount(encoded.indices, cells.counts * cells.numbers.is_valid)
     counts = Counter(dict(zip(encoded.dictionary.to_pylist(), map(int, totals), strict=True)))
     has_units = counts[""] < (1 - MAX_INVALID_FRACTION) * counts.total()
     return counts if has_units else Counter()
@@ -623,3 +707,32 @@ def _tolerates_invalid_cells(
         return False
     # As a missing value, the most frequent string stays distinct from every valid value.
     return bool(invalid_count - invalid_counts.max() <= MAX_INVALID_FRACTION * cell_count)
+
+
+def _describe_inference(
+    column_type: ColumnType, columns: Sequence[ColumnCells], converted: pa.ChunkedArray
+) -> list[str]:
+    """Return notes on the interpretations that a user may want to check."""
+    name = columns[0].name if columns else ""
+    if isinstance(column_type, NumberType) and len(column_type.factor_by_unit) > 1:
+        unit = next(iter(column_type.factor_by_unit))
+        scale = f"in the unit {unit!r}" if unit else "with suffixes such as k and M multiplied out"
+        return [f"Read column {name} as numbers {scale}."]
+    if isinstance(column_type, DateType):
+        for cells in columns:
+            if not _is_date(cells.column.type) and len(
+                cells.date_fields.get_abbreviated_years(column_type.get_order(cells))
+            ):
+                first, last = pc.min_max(converted).as_py().values()
+                return [
+                    f"Column {name} has two-digit years, whose century is ambiguous. Read them as "
+                    f"{first:%Y-%m-%d} to {last:%Y-%m-%d}; write four-digit years to change that."
+                ]
+    if isinstance(column_type, StringType) and len(columns) > 1:
+        masks = [parsers.match_pattern(cells.sample, r"^[\d.,-]+$") for cells in columns[:2]]
+        if all(map(len, masks)) and masks[0].all() and not masks[1].any():
+            return [
+                f"Column {name} holds numbers in {columns[0].file.name} and strings such as "
+                f"{columns[1].sample[0].as_py()!r} in {columns[1].file.name}, so no value matches."
+            ]
+    return []

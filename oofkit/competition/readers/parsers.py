@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Collection
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -35,10 +34,6 @@ _NUMBER_TEMPLATE = (
     r"^[+-]?(([1-9]\d{{0,2}}({0}\d{{2,3}})*{0}\d{{3}}|\d+)({1}\d*)?|{1}\d+)(e[+-]?\d+)?$"
     r"|^[+-]?inf(inity)?$"
 )
-_NUMBER_PATTERN_BY_DECIMAL = {
-    ".": _NUMBER_TEMPLATE.format(",", r"\."),
-    ",": _NUMBER_TEMPLATE.format(r"\.", ","),
-}
 _NUMBER_REWRITES = (
     (rf"^{CURRENCY_PATTERN}|^'|[$€£¥₹%]", ""),
     # Matches cannot overlap, so one pass leaves every other separator.
@@ -93,6 +88,11 @@ def match_pattern(values: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(values, pattern).fill_null(fill_value=False))
 
 
+def mask_digits(text: str) -> str:
+    """Return the notation of `text`, with 0 for each run of digits."""
+    return re.sub(r"\d+", "0", text)
+
+
 def is_number(text: str) -> bool:
     """Return whether `text` has the form of a number, under either decimal separator."""
     return re.fullmatch(r"[+-]?[\d.,]+(e[+-]?\d+)?", text) is not None
@@ -112,34 +112,35 @@ def parse_booleans(tokens: pa.Array) -> pa.Array:
     return pc.bit_wise_and(pc.index_in(tokens, words), 1).cast(pa.bool_())
 
 
-@dataclass(frozen=True)
 class NumberStrings:
-    """Strings without currency symbols, and the decimal separators under which each is a number."""
+    """Lower-case tokens, split into numbers and units.
 
-    digits: pa.Array
-    is_valid_with_point: np.ndarray
-    is_valid_with_comma: np.ndarray
+    Attributes
+    ----------
+    digits : pyarrow.Array
+        Each token without its unit and currency symbols.
+    units : pyarrow.Array
+        Each unit in the singular, or "".
+    is_valid : ndarray
+        Mask of the `digits` that are numbers under either decimal separator.
+    is_ambiguous : ndarray
+        Mask of those, such as `1,234`, whose value depends on the decimal separator.
+    """
 
-    @classmethod
-    def from_tokens(cls, tokens: pa.Array) -> NumberStrings:
-        """Classify lower-case tokens."""
-        if match_pattern(tokens, r"[^\d.,]-|[^\d.,-]|-$").any():
+    def __init__(self, tokens: pa.Array) -> None:
+        parts = pc.extract_regex(tokens, _UNIT_PATTERN)
+        units = pc.struct_field(parts, "unit").fill_null("")
+        self.units = pc.replace_substring_regex(units, r"^([a-z]{2,}?)s?\.?$", r"\1")
+        digits = pc.coalesce(pc.struct_field(parts, "number"), tokens)
+        if match_pattern(digits, r"[^\d.,]-|[^\d.,-]|-$").any():
             for pattern, replacement in _NUMBER_REWRITES:
-                tokens = pc.replace_substring_regex(tokens, pattern, replacement)
-                tokens = pc.utf8_trim_whitespace(tokens)
-        masks = (match_pattern(tokens, pattern) for pattern in _NUMBER_PATTERN_BY_DECIMAL.values())
-        return cls(tokens, *masks)
-
-    @property
-    def is_valid(self) -> np.ndarray:
-        """Mask of the strings that are numbers."""
-        return self.is_valid_with_point | self.is_valid_with_comma
-
-    @property
-    def is_ambiguous(self) -> np.ndarray:
-        """Mask of the strings, such as `1,234`, whose value depends on the decimal separator."""
-        has_separator = match_pattern(self.digits, "[.,]")
-        return self.is_valid_with_point & self.is_valid_with_comma & has_separator
+                digits = pc.replace_substring_regex(digits, pattern, replacement)
+                digits = pc.utf8_trim_whitespace(digits)
+        self.digits = digits
+        self._fits_point = match_pattern(digits, _NUMBER_TEMPLATE.format(",", r"\."))
+        self._fits_comma = match_pattern(digits, _NUMBER_TEMPLATE.format(r"\.", ","))
+        self.is_valid = self._fits_point | self._fits_comma
+        self.is_ambiguous = self._fits_point & self._fits_comma & match_pattern(digits, "[.,]")
 
     @property
     def separators(self) -> str:
@@ -147,60 +148,34 @@ class NumberStrings:
         numbers = self.digits.filter(self.is_valid)
         return "".join(mark for mark in ".," if pc.any(pc.match_substring(numbers, mark)).as_py())
 
-    def count_evidence(self, counts: np.ndarray) -> dict[str, int]:
-        """Return the number of cells that are valid under only one decimal separator."""
-        return {
-            ".": counts[self.is_valid_with_point & ~self.is_valid_with_comma].sum(),
-            ",": counts[self.is_valid_with_comma & ~self.is_valid_with_point].sum(),
-        }
+    def infer_decimal(self, counts: np.ndarray, min_fraction: float) -> str | None:
+        """Return the decimal separator whose evidence is `min_fraction` of the ambiguous cells."""
+        point_count = counts[self._fits_point & ~self._fits_comma].sum()
+        comma_count = counts[self._fits_comma & ~self._fits_point].sum()
+        if max(point_count, comma_count) <= min_fraction * counts[self.is_ambiguous].sum():
+            return None
+        return "," if comma_count > point_count else "."
+
+    def get_factors(self, factor_by_unit: dict[str, float]) -> np.ndarray:
+        """Return the factor of each unit, or NaN for a unit that is not accepted."""
+        indices = pc.index_in(self.units, pa.array(list(factor_by_unit), self.units.type))
+        return np.asarray(pa.array(list(factor_by_unit.values()), pa.float64()).take(indices))
 
     def to_plain_strings(self, decimal: str | None, location: str) -> pa.Array:
         """Return strings that Arrow can cast, or null. `decimal` decides the ambiguous ones."""
-        if decimal is None and (is_ambiguous := self.is_ambiguous).any():
+        if decimal is None and self.is_ambiguous.any():
             raise OofkitError(
-                f"In {location}, {self.digits[is_ambiguous.argmax()]} could have a decimal "
+                f"In {location}, {self.digits[self.is_ambiguous.argmax()]} could have a decimal "
                 'separator or a thousands separator. Set decimal = "." or decimal = "," in '
                 "competition.toml."
             )
-        uses_comma = self.is_valid_with_comma & (~self.is_valid_with_point | (decimal == ","))
+        uses_comma = self._fits_comma & (~self._fits_point | (decimal == ","))
         plain = pc.if_else(
             uses_comma,
             pc.replace_substring(pc.replace_substring(self.digits, ".", ""), ",", "."),
             pc.replace_substring(self.digits, ",", ""),
         )
         return pc.if_else(self.is_valid, pc.utf8_ltrim(plain, "+"), None)
-
-
-def parse_numbers(values: pa.Array, decimal: str | None, location: str) -> pa.Array | None:
-    """Parse normalized strings as float64 or, for `true` and `false`, as booleans.
-
-    Parameters
-    ----------
-    values : pyarrow.Array of shape (values,)
-        Output of `normalize_strings`. Missing-value markers become null.
-    decimal : {".", ","} or None
-        Decimal separator, used when the values are valid under both.
-    location : str
-        Column and file, for error messages.
-
-    Returns
-    -------
-    pyarrow.Array of shape (values,) or None
-        None if any value is not a number, or if all are missing.
-    """
-    tokens = mask_missing_markers(values)
-    present_count = len(tokens) - tokens.null_count
-    if not present_count:
-        return None
-    if match_pattern(tokens, "^(true|false)$").sum() == present_count:
-        return pc.equal(tokens, "true")
-    numbers = NumberStrings.from_tokens(tokens)
-    evidence = numbers.count_evidence(np.ones(len(tokens), int))
-    separators = [separator for separator, count in evidence.items() if count]
-    if numbers.is_valid.sum() < present_count or len(separators) > 1:
-        return None
-    decimal = separators[0] if separators else decimal
-    return numbers.to_plain_strings(decimal, location).cast(pa.float64())
 
 
 def compute_spelling_keys(values: pa.Array) -> pa.Array:
@@ -225,14 +200,6 @@ def merge_case_variants(values: pa.Array, counts: np.ndarray) -> pa.Array:
     return values.take(most_frequent_indices[codes])
 
 
-def split_units(tokens: pa.Array) -> tuple[pa.Array, pa.Array]:
-    """Return each lower-case token without its unit, and that unit in the singular or ""."""
-    parts = pc.extract_regex(tokens, _UNIT_PATTERN)
-    units = pc.struct_field(parts, "unit").fill_null("")
-    singular_units = pc.replace_substring_regex(units, r"^([a-z]{2,}?)s?\.?$", r"\1")
-    return pc.coalesce(pc.struct_field(parts, "number"), tokens), singular_units
-
-
 def choose_unit_factors(unit_counts: Counter[str]) -> dict[str, float]:
     """Return the factor from each accepted unit to the column's unit, which is the first key."""
     units = [unit for unit, count in unit_counts.most_common() if unit and count]
@@ -250,9 +217,3 @@ def choose_unit_factors(unit_counts: Counter[str]) -> dict[str, float]:
     base_unit = "" if "" in quantity else units[0]
     factors = {unit: factor / quantity[base_unit] for unit, factor in quantity.items()}
     return {base_unit: 1.0, "": 1.0} | factors
-
-
-def get_factors(units: pa.Array, factor_by_unit: dict[str, float]) -> np.ndarray:
-    """Return the factor of each of `units`, or NaN for a unit that is not accepted."""
-    indices = pc.index_in(units, pa.array(list(factor_by_unit), units.type))
-    return np.asarray(pa.array(list(factor_by_unit.values()), pa.float64()).take(indices))

@@ -3,7 +3,6 @@
 import copy
 import csv
 import io
-import mmap
 import re
 import zipfile
 from collections import Counter
@@ -25,14 +24,7 @@ from oofkit.competition.readers.archives import (
     read_compressed_table,
     validate_size,
 )
-from oofkit.competition.readers.delimited import (
-    HEAD_BYTES,
-    Content,
-    CsvLayout,
-    CsvRowParser,
-    contains_hexadecimals,
-    detect_layout,
-)
+from oofkit.competition.readers.delimited import DelimitedText
 from oofkit.errors import OofkitError, format_list, make_unknown_name_error
 
 # A larger float is a measurement, such as 6.02e23: no integer type could hold it.
@@ -46,8 +38,6 @@ UNNAMED_COLUMN = "Unnamed: 0"
 UNREADABLE_CELL = "unreadable"
 MAX_FIELD_CHARACTERS = 2**30
 MAX_REASON_CHARACTERS = 150
-# An interrupted write or download leaves a block of zeros in place of rows.
-ZERO_BLOCK = bytes(64)
 
 # Binary formats that would otherwise be refused as text in an unknown encoding.
 _UNSUPPORTED_SUFFIXES = (".xls", ".ods", ".feather", ".arrow", ".pkl", ".npy", ".h5", ".db", ".zst")
@@ -106,34 +96,6 @@ def _convert_cell(cell: object) -> object:
     if isinstance(value, float) and value.is_integer() and abs(value) < MAX_INTEGER_CELL:
         return int(value)
     return value
-
-
-def read_parquet(source: Path | pa.NativeFile, filename: str, *, has_rows: bool) -> pa.Table:
-    """Return the file's table, or only its columns, with any named pandas index."""
-    import pyarrow.parquet
-
-    # In nanoseconds, the INT96 timestamps of Spark and Hive overflow outside 1677 to 2262.
-    with pyarrow.parquet.ParquetFile(source, coerce_int96_timestamp_unit="us") as file:
-        schema = file.schema_arrow
-        row_count = file.metadata.num_rows
-        validate_size(filename, row_count=row_count)
-        table = file.read() if has_rows else pa.Table.from_batches([], schema)
-    pandas_metadata = schema.pandas_metadata or {}
-    # pandas stores a period as its ordinal.
-    for column in pandas_metadata.get("columns", ()):
-        index = schema.get_field_index(column.get("field_name") or "")
-        if index >= 0 and column["numpy_type"].startswith("period["):
-            ordinals = table[index].cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
-            periods = pd.arrays.PeriodArray(ordinals, pd.PeriodDtype(column["numpy_type"]))
-            table = table.set_column(index, schema.names[index], pa.array(periods.start_time))
-    # pandas stores an evenly spaced index as metadata, and not as a column.
-    for index in pandas_metadata.get("index_columns", ()):
-        if isinstance(index, dict) and index["name"] not in (None, *schema.names):
-            ids = range(index["start"], index["stop"], index["step"])
-            if len(ids) == row_count:
-                values = ids.start + ids.step * np.arange(len(table))
-                table = table.add_column(0, str(index["name"]), [values])
-    return table
 
 
 def normalize_column(column: pa.ChunkedArray, *, as_string: bool) -> pa.ChunkedArray:
@@ -197,8 +159,8 @@ class TableFile:
         Decides numbers such as `1,234` where their own column does not. None if it is unknown.
     delimiter : str or None
         None unless the file is delimited text.
-    mixed_missing_columns : set of str
-        The columns in which `read` found several spellings of null.
+    is_padded : bool
+        The file's style puts a space after each delimiter.
     nested_columns : set of str
         The columns of lists or structs, which have no usable values.
     notes : list of str
@@ -206,15 +168,17 @@ class TableFile:
     """
 
     nested_columns: Collection[str] = ()
+    delimiter: str | None = None
+    is_padded = False
+    _encoding: str | None = None
+    _text: DelimitedText | None = None
 
     def __init__(self, path: Path, decimal: str | None = None, encoding: str | None = None) -> None:
         self.path = path
         self.name = path.name
         self.notes: list[str] = []
         self._encoding = encoding
-        self._layout: CsvLayout | None = None
-        self._converted_content: bytes | None = None
-        self.delimiter: str | None = None
+        self._source: Path | bytes = path
         suffix = path.suffix.lower()
         if suffix in _UNSUPPORTED_SUFFIXES:
             raise OofkitError(
@@ -223,22 +187,19 @@ class TableFile:
         with self._translate_errors():
             validate_size(self.name, byte_count=path.stat().st_size)
             if suffix in COMPRESSED_SUFFIXES:
-                self._converted_content, suffix = read_compressed_table(path)
+                self._source, suffix = read_compressed_table(path)
             if suffix in PARQUET_SUFFIXES:
                 schema = self._read_typed_table(has_rows=False).schema
-                header = schema.names
                 self.nested_columns = {f.name for f in schema if pa.types.is_nested(f.type)}
-            else:
-                self._layout = self._detect_layout(is_workbook=suffix == ".xlsx")
-                self.delimiter = None if suffix == ".xlsx" else self._layout.delimiter
-                self.notes += self._layout.notes
-                header = self._layout.header
-        self._set_header(header, decimal)
-
-    @property
-    def is_padded(self) -> bool:
-        """Whether the file's style puts a space after each delimiter."""
-        return self._layout is not None and self._layout.is_padded
+                self._set_header(schema.names, decimal)
+                return
+            text, notes = self._convert_to_utf8(is_workbook=suffix == ".xlsx")
+            self._text = DelimitedText(text, self.name)
+        self.notes = self._text.notes
+        self.notes[:0] = notes
+        self.delimiter = None if suffix == ".xlsx" else self._text.delimiter
+        self.is_padded = self._text.is_padded
+        self._set_header(self._text.header, decimal)
 
     def with_unnamed_column(self) -> Self:
         """Return a copy whose `columns` start with the saved index, as `UNNAMED_COLUMN`."""
@@ -255,7 +216,12 @@ class TableFile:
     ) -> pa.Table:
         """Return all rows of `columns`. The `string_columns` keep their exact text."""
         with self._translate_errors():
-            table = self._read_rows(set(string_columns))
+            if self._text:
+                # The numeric cells of a workbook have decimal points, whatever `decimal` declares.
+                decimal = (self.decimal or self._text.likely_decimal) if self.delimiter else "."
+                table = self._text.read(self._field_names, set(string_columns), decimal)
+            else:
+                table = self._normalize_table(self._read_typed_table(), set(string_columns))
         if not len(table):
             raise OofkitError(f"{self.name} has a header and no rows. Save or download it again.")
         return table.select(list(self.columns if columns is None else columns))
@@ -274,58 +240,30 @@ class TableFile:
                 f"{self.name} has two columns named {format_list(duplicates)}. Rename one."
             )
         self.has_declared_decimal = decimal is not None
-        self.decimal = decimal or (self._layout.decimal if self._layout else ".")
-        self.mixed_missing_columns: set[str] = set()
+        self.decimal = decimal or (self._text.decimal if self._text else ".")
 
-    def _read_bytes(self) -> bytes:
-        content = self._converted_content
-        return self.path.read_bytes() if content is None else content
-
-    def _detect_layout(self, *, is_workbook: bool) -> CsvLayout:
-        if is_workbook:
-            workbook = io.BytesIO(self._read_bytes())
-            self._converted_content, self.notes = convert_workbook(workbook, self.name)
-        elif self._encoding:
-            try:
-                self._converted_content = self._read_bytes().decode(self._encoding).encode()
-            except LookupError:
-                raise OofkitError(
-                    f'encoding must name a Python codec, such as "cp1252"; got {self._encoding!r}.'
-                ) from None
-        elif not self.path.stat().st_size:
-            self._converted_content = b""
-        with self._open_content() as content:
-            if (offset := content.find(b"\0")) < 0:
-                return detect_layout(content, self.name)
-            line_number = content[:offset].count(b"\n") + 1
-            if line_number == 1 or content.find(ZERO_BLOCK) >= 0:
-                content[:offset].decode()  # Text in another encoding raises UnicodeError here.
-                raise OofkitError(
-                    f"{self.name} has NUL bytes, first on line {line_number:,}. Download it again "
-                    'if it is corrupt, or set its encoding, such as encoding = "utf-16-le", in '
-                    "competition.toml."
-                )
-            self._converted_content = content[:].replace(b"\0", b" ")
-        self.notes.append(f"Read the NUL bytes in {self.name} as spaces, from line {line_number}.")
-        return detect_layout(self._converted_content, self.name)
-
-    @contextmanager
-    def _open_content(self) -> Iterator[Content]:
-        """Map the file only while it is in use, since Windows cannot replace a mapped file."""
-        if self._converted_content is not None:
-            yield self._converted_content
-            return
-        with (
-            self.path.open("rb") as file,
-            mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    def _convert_to_utf8(self, *, is_workbook: bool) -> tuple[Path | bytes, list[str]]:
+        """Return delimited text, or the file if it needs no conversion, and notes."""
+        source = self._source
+        # An empty file cannot be mapped.
+        if isinstance(source, Path) and (
+            is_workbook or self._encoding or not source.stat().st_size
         ):
-            yield content
+            source = source.read_bytes()
+        if isinstance(source, Path) or not (is_workbook or self._encoding):
+            return source, []
+        if is_workbook:
+            return convert_workbook(io.BytesIO(source), self.name)
+        try:
+            return source.decode(str(self._encoding)).encode(), []
+        except LookupError:
+            raise OofkitError(
+                f'encoding must name a Python codec, such as "cp1252"; got {self._encoding!r}.'
+            ) from None
 
-    def _read_rows(self, string_columns: Collection[str]) -> pa.Table:
-        if self._layout:
-            return self._read_csv(self._layout, string_columns)
+    def _normalize_table(self, table: pa.Table, string_columns: Collection[str]) -> pa.Table:
         columns = {}
-        for name, column in zip(self._field_names, self._read_typed_table().columns, strict=True):
+        for name, column in zip(self._field_names, table.columns, strict=True):
             try:
                 columns[name] = normalize_column(column, as_string=name in string_columns)
             except pa.ArrowInvalid, pa.ArrowNotImplementedError:
@@ -337,39 +275,37 @@ class TableFile:
                     raise OofkitError(f"{problem}. Save it as one of those.") from None
                 # A constant keeps the name valid in settings such as `drop`, and affects no model.
                 columns[name] = pa.repeat(UNREADABLE_CELL, len(column))
-                self._add_notes([f"{problem}, so its values are not used."] if name else [])
+                if name and (note := f"{problem}, so its values are not used.") not in self.notes:
+                    self.notes.append(note)
         return pa.table(columns)
 
-    def _add_notes(self, notes: list[str]) -> None:
-        self.notes += [note for note in notes if note not in self.notes]
-
-    def _read_csv(self, layout: CsvLayout, string_columns: Collection[str]) -> pa.Table:
-        byte_count = layout.stop - layout.start
-        if byte_count <= 0:
-            return pa.table({})
-        with self._open_content() as content:
-            head = content[layout.start : layout.start + HEAD_BYTES]
-            has_quotes = content.find(b'"', layout.start) >= 0
-            has_hexadecimals = contains_hexadecimals(content, layout.start)
-        validate_size(self.name, row_count=byte_count * head.count(b"\n") // len(head))
-        # The numeric cells of a workbook have decimal points, whatever `decimal` declares.
-        decimal = (self.decimal or layout.likely_decimal) if self.delimiter else "."
-        parser = CsvRowParser(self.name, layout, self._field_names, decimal, has_hexadecimals)
-        with (
-            pa.memory_map(str(self.path))
-            if self._converted_content is None
-            else pa.BufferReader(self._converted_content)
-        ) as stream:
-            rows = stream.read_buffer().slice(layout.start, byte_count)
-            table = parser.parse_rows(rows, string_columns, has_quotes=has_quotes)
-        self._add_notes(parser.notes)
-        self.mixed_missing_columns.update(parser.mixed_missing_columns)
-        return table
-
     def _read_typed_table(self, *, has_rows: bool = True) -> pa.Table:
-        content = self._converted_content
-        source = self.path if content is None else pa.BufferReader(content)
-        return read_parquet(source, self.name, has_rows=has_rows)
+        """Return a Parquet file's table, or only its columns, with any named pandas index."""
+        import pyarrow.parquet
+
+        source = self._source if isinstance(self._source, Path) else pa.BufferReader(self._source)
+        # In nanoseconds, the INT96 timestamps of Spark and Hive overflow outside 1677 to 2262.
+        with pyarrow.parquet.ParquetFile(source, coerce_int96_timestamp_unit="us") as file:
+            schema = file.schema_arrow
+            row_count = file.metadata.num_rows
+            validate_size(self.name, row_count=row_count)
+            table = file.read() if has_rows else pa.Table.from_batches([], schema)
+        pandas_metadata = schema.pandas_metadata or {}
+        # pandas stores a period as its ordinal.
+        for column in pandas_metadata.get("columns", ()):
+            index = schema.get_field_index(column.get("field_name") or "")
+            if index >= 0 and column["numpy_type"].startswith("period["):
+                ordinals = table[index].cast(pa.int64()).fill_null(pd.NaT.value).to_numpy()
+                periods = pd.arrays.PeriodArray(ordinals, pd.PeriodDtype(column["numpy_type"]))
+                table = table.set_column(index, schema.names[index], pa.array(periods.start_time))
+        # pandas stores an evenly spaced index as metadata, and not as a column.
+        for index in pandas_metadata.get("index_columns", ()):
+            if isinstance(index, dict) and index["name"] not in (None, *schema.names):
+                ids = range(index["start"], index["stop"], index["step"])
+                if len(ids) == row_count:
+                    values = ids.start + ids.step * np.arange(len(table))
+                    table = table.add_column(0, str(index["name"]), [values])
+        return table
 
     @contextmanager
     def _translate_errors(self) -> Iterator[None]:
@@ -401,12 +337,8 @@ class FrameTable(TableFile):
     """A DataFrame with the interface of a file. A named index counts as columns."""
 
     def __init__(self, frame: pd.DataFrame, name: str = "the DataFrame") -> None:
-        self.path = Path()
         self.name = name
         self.notes = []
-        self._encoding = None
-        self._layout = None
-        self.delimiter = None
         index_names = [level for level in frame.index.names if level not in (None, *frame.columns)]
         self._frame = frame.reset_index(index_names) if index_names else frame
         self._set_header(list(map(str, self._frame.columns)), None)
