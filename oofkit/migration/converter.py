@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from oofkit.competition import find_competition_files, read_settings, write_settings
+from oofkit.competition.ids import RequestedRows, is_consecutive, match_ids
 from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import Evaluator
 from oofkit.file_io import get_signature, ignore_read_only, read_json, write_bytes, write_json
@@ -104,6 +105,7 @@ def convert_workspace(
         store.write_manifest(record)
     _convert_state_files(store)
     _declare_joins(paths)
+    _declare_row_numbers(paths)
     # The next command that needs the data reports what is wrong with it.
     with suppress(OofkitError):
         store = _load_scored_rows(paths, load_store)
@@ -323,6 +325,24 @@ def _declare_joins(paths: WorkspacePaths) -> None:
         if settings.join or find_competition_files(paths, settings).unused_names:
             joins = [join.to_toml() | {"aggregates": "mean"} for join in settings.join]
             _declare_settings(StoredContext.read(paths), {"join": joins})
+
+
+def _declare_row_numbers(paths: WorkspacePaths) -> None:
+    """Keep the row numbers of a workspace that was scored without an id, if the id confirms them.
+
+    Format 1 did not find an id that has another name in the sample.
+    """
+    with suppress(OofkitError):
+        is_scored = "format" in read_json(paths.inferred_settings_file, {})
+        if not is_scored or read_settings(paths, include_inferred=True).id_columns:
+            return
+        settings = read_settings(paths)
+        rows = RequestedRows(find_competition_files(paths, settings), settings)
+        if len(rows.test_id_names) == len(rows.sample_id_names) == 1:
+            ids = rows.sample[rows.sample_id_names[0]].combine_chunks()
+            indices = match_ids(ids, rows.test[rows.test_id_names[0]].combine_chunks())
+            if is_consecutive(ids) and indices.tolist() == list(range(len(rows.test))):
+                _declare_settings(StoredContext.read(paths), {"id": ""})
 
 
 def _load_scored_rows(

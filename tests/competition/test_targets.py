@@ -1,10 +1,12 @@
 """Labels, missing-value markers and the positive class."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import create_workspace, make_tables, read_submission
 
-from oofkit import OofkitError
+from oofkit import OofkitError, Workspace
 from oofkit.submissions.csv_writer import validate_submission
 
 
@@ -58,6 +60,13 @@ def test_positive_class_with_base_rate_in_sample_is_inferred(rate, expected):
 def test_positive_class_when_ambiguous_is_required(metric, value):
     with pytest.raises(OofkitError, match=r"could be 'F' or 'M'.*positive_class"):
         load_labels({"F": 30, "M": 20}, metric, value)
+
+
+def test_positive_class_when_its_evidence_is_lost_stays_as_inferred():
+    assert load_labels({"cat": 10, "dog": 40}, "auc", 0.2).settings.positive_class == "cat"
+    path = Path("ws/data/sample_submission.csv")
+    path.write_text(path.read_text().replace(",0.2", ",0.5"))
+    assert Workspace("ws").competition.settings.positive_class == "cat"
 
 
 def test_positive_class_when_irrelevant_is_not_required():

@@ -11,10 +11,12 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from helpers import get_leaderboard_names, make_workspace
+from helpers import create_workspace, get_leaderboard_names, make_tables, make_workspace
 
 from oofkit import Workspace
+from oofkit.competition import write_settings
 from oofkit.hashing import compute_digest, digest_bytes
+from oofkit.paths import WorkspacePaths
 from oofkit.store import fingerprint
 
 FIXTURES_DIRECTORY = Path(__file__).parents[1] / "workspaces"
@@ -353,3 +355,14 @@ def test_conversion_keeps_the_joined_columns(line):
     path = root / "competition.toml"
     path.write_text(path.read_text().replace("format = 3", "format = 2") + line)
     assert [*Workspace(root).competition.table][4:] == (["size", "rows"] if line else [])
+
+
+@pytest.mark.parametrize(("step", "expected_id"), [(1, None), (-1, "id")])
+def test_conversion_keeps_row_numbers_only_if_a_renamed_id_confirms_them(step, expected_id):
+    train, test, sample = make_tables()
+    root = create_workspace((train, test[::step], sample.rename(columns={"id": "key"})), "auc").path
+    paths = WorkspacePaths(root)
+    write_settings(paths, {"id": None, "format": "probability"}, is_inferred=True)
+    write_settings(paths, {"workspace_format": 2})
+    for _ in range(2):
+        assert Workspace(root).competition.settings.id == expected_id
