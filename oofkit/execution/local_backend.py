@@ -12,11 +12,10 @@ import threading
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, override
 
@@ -24,14 +23,7 @@ from filelock import FileLock, Timeout
 
 from oofkit.execution import resources
 from oofkit.execution.resources import Resources
-from oofkit.execution.task import (
-    Allocation,
-    Backend,
-    SharedFile,
-    Task,
-    WorkerLostError,
-    execute_task,
-)
+from oofkit.execution.task import Backend, SharedFile, Task, WorkerLostError, execute_task
 
 PARENT_POLL_SECONDS = 0.3  # How long the worker of a killed command may keep its core.
 PRELOADED_MODULES = ("pandas", "lightgbm")
@@ -49,85 +41,48 @@ USABLE_MEMORY_FRACTION = 0.85  # The tasks' requirements are estimates, and this
 LOCK_FILENAME = "lock"
 
 
-@dataclass(frozen=True)
-class WorkerKind:
-    """The tasks that may share a process.
+type WorkerKind = tuple[str, str | None]
+"""A pool and a GPU's id. Only tasks of one kind may share a process.
 
-    PyTorch and LightGBM load conflicting OpenMP runtimes on macOS, so they use different pools.
-    Each GPU has its own process, since every process that uses a GPU retains some of its memory.
-    """
+PyTorch and LightGBM load conflicting OpenMP runtimes on macOS, so they use different pools.
+Each GPU has its own process, since every process that uses a GPU retains some of its memory.
+"""
+DEFAULT_KIND: WorkerKind = ("", None)
 
-    pool: str = ""
-    gpu_id: str | None = None
-
-
-@dataclass(frozen=True)
-class Worker:
-    """An executor with one process, so that a crash or a cancellation affects one task."""
-
-    kind: WorkerKind
-    executor: Any
-
-    def terminate(self) -> None:
-        """Kill the process."""
-        self.executor.shutdown(kill_workers=True)
-
-
-class WorkerPool:
-    """The idle workers. `submit` takes or starts one, and `release` returns it."""
-
-    def __init__(self) -> None:
-        self._idle_workers: defaultdict[WorkerKind, list[Worker]] = defaultdict(list)
-
-    def submit(
-        self, kind: WorkerKind, function: Callable[..., Any], *arguments: Any
-    ) -> tuple[Worker, Future[Any]]:
-        """Call `function` on a worker of `kind`, which stays reserved until it is released."""
-        from loky import BrokenProcessPool
-
-        idle_workers = self._idle_workers[kind]
-        while idle_workers:
-            worker = idle_workers.pop()
-            with suppress(BrokenProcessPool):
-                return worker, worker.executor.submit(function, *arguments)
-        return _start_worker(kind, function, *arguments)
-
-    def release(self, worker: Worker) -> None:
-        """Make `worker` the next to be used."""
-        self._idle_workers[worker.kind].append(worker)
-
-    def preload(self, worker_count: int) -> None:
-        """Start default workers until `worker_count` are idle."""
-        for _ in range(worker_count - len(self._idle_workers[WorkerKind()])):
-            self.release(_start_worker(WorkerKind(), _import_modules)[0])
-
-    def shut_down_workers(self) -> None:
-        """Terminate every idle worker."""
-        for workers in self._idle_workers.values():
-            while workers:
-                workers.pop().terminate()
-
-
-@cache
-def get_default_pool() -> WorkerPool:
-    """Return the pool that this process reuses between calls and shuts down at exit."""
-    pool = WorkerPool()
-    atexit.register(pool.shut_down_workers)
-    return pool
+# Each executor has one process, so that a crash or a cancellation affects one task.
+_idle_executors: defaultdict[WorkerKind, list[Any]] = defaultdict(list)
 
 
 def preload_workers() -> None:
     """Start the local workers, so that they import their libraries while the tables are read."""
     memory_limit = resources.get_available_memory() // PRELOAD_BYTES_PER_WORKER
-    get_default_pool().preload(min(resources.count_cores(), memory_limit))
+    executors = _idle_executors[DEFAULT_KIND]
+    for _ in range(min(resources.count_cores(), memory_limit) - len(executors)):
+        executors.append(_start_executor(None, _import_modules)[0])
 
 
-def _start_worker(
-    kind: WorkerKind, function: Callable[..., Any], *arguments: Any
-) -> tuple[Worker, Future[Any]]:
+@atexit.register
+def _shut_down_executors() -> None:
+    for executors in _idle_executors.values():
+        while executors:
+            executors.pop().shutdown(kill_workers=True)
+
+
+def _submit_call(kind: WorkerKind, *call: Any) -> tuple[Any, Future[Any]]:
+    """Run a function and its arguments on the executor that was idle last, or on a new one."""
+    from loky import BrokenProcessPool
+
+    while _idle_executors[kind]:
+        executor = _idle_executors[kind].pop()
+        with suppress(BrokenProcessPool):
+            return executor, executor.submit(*call)
+    return _start_executor(kind[1], *call)
+
+
+def _start_executor(gpu_id: str | None, *call: Any) -> tuple[Any, Future[Any]]:
     from loky import ProcessPoolExecutor
 
-    gpu_environment = {} if kind.gpu_id is None else {resources.GPU_VARIABLE: kind.gpu_id}
+    gpu_environment = {} if gpu_id is None else {resources.GPU_VARIABLE: gpu_id}
     executor = ProcessPoolExecutor(
         max_workers=1,
         initializer=_initialize_worker,
@@ -135,7 +90,7 @@ def _start_worker(
         env=WORKER_ENVIRONMENT | gpu_environment,
     )
     with _block_interrupts():
-        return Worker(kind, executor), executor.submit(function, *arguments)
+        return executor, executor.submit(*call)
 
 
 @contextmanager
@@ -182,8 +137,7 @@ class LocalBackend(Backend):
         self._scratch_root = scratch_root.absolute()
         self._scratch_directory: Path | None = None
         self._scratch_mutex = threading.Lock()
-        self._pool = get_default_pool()
-        self._busy_workers: dict[Future[Any], Worker] = {}
+        self._busy_executors: dict[Future[Any], tuple[WorkerKind, Any]] = {}
         self._exit_stack = contextlib.ExitStack()
 
     @override
@@ -197,35 +151,32 @@ class LocalBackend(Backend):
     @override
     def submit(self, task: Task[Any]) -> Future[Any]:
         gpu_index = task.allocation.gpu_index
-        worker, future = self._pool.submit(
-            WorkerKind(task.pool, None if gpu_index is None else self._gpu_ids[gpu_index]),
-            _execute_shared_task if task.is_shared else _execute_task,
-            Path.cwd(),
-            task.function,
-            task.allocation,
-            task.resolve_arguments(),
-            self._get_scratch_directory(),
+        kind = (task.pool, None if gpu_index is None else self._gpu_ids[gpu_index])
+        call = (task.function, task.allocation, task.resolve_arguments())
+        function = partial(_execute_task, is_shared=task.is_shared)
+        executor, future = _submit_call(
+            kind, function, call, Path.cwd(), self._get_scratch_directory()
         )
-        self._busy_workers[future] = worker
+        self._busy_executors[future] = (kind, executor)
         return future
 
     @override
     def get_result(self, future: Future[Any]) -> Any:
         from loky import BrokenProcessPool
 
-        worker = self._busy_workers.pop(future)
+        kind, executor = self._busy_executors.pop(future)
         if isinstance(future.exception(), BrokenProcessPool):
             raise WorkerLostError
-        self._pool.release(worker)
+        _idle_executors[kind].append(executor)
         return future.result()
 
     @override
     def cancel(self, future: Future[Any]) -> None:
-        self._busy_workers.pop(future).terminate()
+        self._busy_executors.pop(future)[1].shutdown(kill_workers=True)
 
     @override
     def close(self) -> None:
-        for future in list(self._busy_workers):
+        for future in list(self._busy_executors):
             self.cancel(future)
         self._exit_stack.close()
 
@@ -269,16 +220,8 @@ def _write_shared_file(value: object, scratch_directory: Path) -> SharedFile:
 
 
 def _execute_task(
-    working_directory: Path,
-    function: Callable[..., Any],
-    allocation: Allocation,
-    arguments: Sequence[Any],
-    scratch_directory: Path,
+    call: tuple[Any, Any, Any], working_directory: Path, scratch_directory: Path, *, is_shared: bool
 ) -> Any:
     with contextlib.chdir(working_directory):
-        return execute_task(function, allocation, arguments, scratch_directory)
-
-
-def _execute_shared_task(*arguments: Any) -> SharedFile:
-    *_, scratch_directory = arguments
-    return _write_shared_file(_execute_task(*arguments), scratch_directory)
+        result = execute_task(*call, scratch_directory)
+    return _write_shared_file(result, scratch_directory) if is_shared else result

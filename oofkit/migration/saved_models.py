@@ -21,7 +21,6 @@ from oofkit.forecasting.history import SeriesHistory
 from oofkit.models.base import Model
 from oofkit.models.fold_pipeline import FoldPipeline
 from oofkit.models.numerics import OutputCalibrator
-from oofkit.models.zoo.pytabkit import PytabkitModel, RealMLP, TabM
 from oofkit.tasks import TASKS, LearningTask
 from oofkit.tasks.objectives import Objective, SquaredError, create_class_objective
 
@@ -50,8 +49,8 @@ MOVED_MODULES = {
     "oofkit.metrics.registry": "oofkit.metrics.base",
     "oofkit.models.calibration": "oofkit.models.numerics",
     "oofkit.models.forecaster": "oofkit.forecasting.forecaster",
-    "oofkit.models.laplace": "oofkit.models.zoo.gaussian_process",
-    "oofkit.models.local_kernel": "oofkit.models.zoo.gaussian_process",
+    "oofkit.models.laplace": "oofkit.models.zoo.kernels",
+    "oofkit.models.local_kernel": "oofkit.models.zoo.kernels",
     "oofkit.models.network": "oofkit.models.zoo.mlp",
     "oofkit.models.panel_model": "oofkit.forecasting.forecaster",
     "oofkit.models.registry": "oofkit.models.base",
@@ -60,6 +59,11 @@ MOVED_MODULES = {
     "oofkit.models.tree_pickling": "oofkit.models.zoo.scikit_learn",
     "oofkit.models.trend": "oofkit.forecasting.statistical",
     "oofkit.models.zoo.forecasting": "oofkit.forecasting.statistical",
+    "oofkit.models.zoo.gaussian_process": "oofkit.models.zoo.kernels",
+    "oofkit.models.zoo.kernel_ridge": "oofkit.models.zoo.kernels",
+    "oofkit.models.zoo.ridge": "oofkit.models.zoo.linear",
+    "oofkit.models.zoo.sparse_linear": "oofkit.models.zoo.linear",
+    "oofkit.models.zoo.splines": "oofkit.models.zoo.linear",
 }
 """The present module of every name that is not in `MOVED_NAMES`, by its module in format 2."""
 
@@ -69,8 +73,6 @@ MOVED_NAMES = {
     "oofkit.features.history:History": "oofkit.forecasting.history:SeriesHistory",
     "oofkit.metrics.targets:TargetSchema": "oofkit.tasks.learning_tasks:LearningTask",
     "oofkit.metrics.targets:TaskType": "builtins:str",
-    "oofkit.models.zoo.pytabkit:RealMLP": f"{__name__}:_RealMLP",
-    "oofkit.models.zoo.pytabkit:TabM": f"{__name__}:_TabM",
     "oofkit.training.stored_ensembles:_Artifact": (
         "oofkit.training.ensemble_builder:EnsembleArtifact"
     ),
@@ -128,29 +130,6 @@ RESHAPED_CLASSES: dict[type, Callable[[Any, dict[str, Any]], None]] = {
     SeriesHistory: _convert_history,
 }
 """Functions that modify a loaded instance of a class or a subclass, given it and its attributes."""
-
-
-class _SingleNetwork:
-    """Replaces a class whose `__setstate__` needs the pickle of a list of networks, not of one."""
-
-    model_class: type[PytabkitModel]
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Only the model can unpickle the network, so opcodes put it in a list. They replace the
-        # final STOP, since a frame must keep its length.
-        content = state["_estimator"]
-        start = content[:2] + pickle.EMPTY_LIST
-        content = start + content[2:-1] + pickle.APPEND + pickle.STOP
-        object.__setattr__(self, "__class__", self.model_class)
-        self.__setstate__(state | {"_estimator": content})
-
-
-class _RealMLP(_SingleNetwork):
-    model_class = RealMLP
-
-
-class _TabM(_SingleNetwork):
-    model_class = TabM
 
 
 class _ConvertingUnpickler(pickle.Unpickler):

@@ -26,7 +26,7 @@ from oofkit.models.base import SEED_MODULUS, FitOptions, Model
 from oofkit.models.candidate import Candidate
 from oofkit.models.sklearn_adapter import references_column
 from oofkit.models.zoo import MODELS
-from oofkit.tasks import LearningTask, TrainingTarget
+from oofkit.tasks import BINARY_CLASS_COUNT, LearningTask, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT, TargetTransform
 
 type ModelInput = FeatureMatrix | pd.DataFrame
@@ -158,12 +158,14 @@ class TargetModel:
             self._models.append(model)
 
     def predict(
-        self, X: ModelInput, base_margin: Array | None = None, observed: Array | None = None
+        self, X: ModelInput, base: Array | None = None, observed: Array | None = None
     ) -> Array:
-        """Return the mean over seeds, in the shape that `Model.predict` documents."""
+        """Return the mean over seeds, shaped like `Model.predict` and a record's `base` for `X`."""
         if self._column_indices is not None:
             X = X.take_columns(self._column_indices)
-        options = {} if base_margin is None else {"base_margin": base_margin - self._offset}
+        options = {}
+        if base is not None:
+            options["base_margin"] = self.objective.to_margin(base) - self._offset
         if observed is not None and self._log_unit is not None:
             observed = np.log1p(np.maximum(observed, 0) / self._log_unit)
         if self._base_model is not None:
@@ -242,7 +244,7 @@ class TransformedTargetModel:
             target, lambda rows: self._predict_parts(take_input_rows(X, rows))
         )
 
-    def predict(self, X: ModelInput) -> Array:
+    def predict(self, X: ModelInput, _base: Array | None = None) -> Array:
         """Return the combined predictions, on the scale of the task's own labels."""
         return self._combine(self._predict_parts(X))
 
@@ -278,7 +280,7 @@ def _adapt_input(model: Model, X: ModelInput) -> Any:
 
 
 def _choose_log_unit(target: TrainingTarget) -> float:
-    if target.objective.link != "plain":
+    if target.objective.class_count:
         raise OofkitError("log_target needs a regression target; got classes")
     if target.y.min() < 0:
         raise OofkitError(f"log_target needs target values of 0 or more; got {target.y.min():g}")
@@ -477,10 +479,9 @@ class FoldPipeline:
                 take_input_rows(model_input, target.rows),
                 [encoding.columns for encoding in target_encodings],
             )
-            options = self._get_margin(fold.rows, indices[0], labels.objective, target.rows)
-            for name, margin in options.items():
-                labels = replace(labels, base_margin=margin[: len(labels.y)])
-                options[name] = margin[len(labels.y) :]
+            if (base := self._get_base_outputs(fold.rows, indices[0])) is not None:
+                train_base, base = np.split(base[target.rows], [len(labels.y)])
+                labels = replace(labels, base_margin=labels.objective.to_margin(train_base))
             model = TransformedTargetModel(transform) if transform else TargetModel()
             X_train = take_input_rows(X, slice(len(labels.y)))
             X_predict = take_input_rows(X, slice(len(labels.y), None))
@@ -489,7 +490,7 @@ class FoldPipeline:
                 X_train, labels = add_pseudo_labels(model, X, labels, fold.test_count)
                 model = TargetModel()
                 model.fit(candidate, X_train, labels, context, f"pseudo-labeled-{indices[0]}")
-            outputs.append(model.predict(X_predict, **options))
+            outputs.append(model.predict(X_predict, base))
             fitted_encoders = [encoding.fitted_encoder for encoding in target_encodings]
             self._stages.append(_ModelStage(indices, fitted_encoders, model))
         return self._assemble_outputs(outputs, context.predicted_row_count)
@@ -514,7 +515,7 @@ class FoldPipeline:
         outputs = [
             model.predict(
                 _append_encodings(X, [*map(encode_rows, fitted_encoders)]),
-                **self._get_margin(rows, indices[0], getattr(model, "objective", None)),
+                self._get_base_outputs(rows, indices[0]),
                 **({} if rows.observed is None else {"observed": rows.observed[:, indices[0]]}),
             )
             for indices, fitted_encoders, model in self._stages
@@ -534,20 +535,14 @@ class FoldPipeline:
             X, [FeatureMatrix.from_columns(columns, len(X))] if columns else []
         )
 
-    def _get_margin(
-        self, rows: InputRows, target_index: int, objective: Any, used: Array | slice = slice(None)
-    ) -> dict[str, Array]:
-        """Return the keyword `base_margin` for a model's classes, if it starts from a record."""
+    def _get_base_outputs(self, rows: InputRows, target_index: int) -> Array | None:
+        """Return the predictions of the record in `start_from`, for the classes of this fold."""
         if not self._margin_record:
-            return {}
+            return None
         task, classes, _ = self._layouts[target_index]
-        outputs = rows.base_predictions[self._margin_record][used, task.start :]
+        outputs = rows.base_predictions[self._margin_record][:, task.start :]
         outputs = outputs[:, classes] if task.output_count > 1 else outputs[:, :1]
-        return {
-            "base_margin": objective.to_margin(
-                outputs if objective.output_shape else outputs[:, -1]
-            )
-        }
+        return outputs if outputs.shape[1] > BINARY_CLASS_COUNT else outputs[:, -1]
 
     def _select_input(self, features: FoldFeatures, rows: InputRows) -> ModelInput:
         if self._takes_frame and features.frame is not None:

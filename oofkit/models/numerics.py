@@ -1,4 +1,4 @@
-"""What the models that are written in NumPy share: scaling, kernels and calibration."""
+"""What the models that are written in NumPy share: scaling, chunks and calibration."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +8,7 @@ import numpy as np
 
 from oofkit.arrays import Array, from_logits, log_loss, squeeze_outputs
 from oofkit.features import FeatureMatrix
-from oofkit.tasks import (
-    Logistic,
-    Quantile,
-    Softmax,
-    SquaredError,
-    TrainingTarget,
-)
+from oofkit.tasks import Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
 MAX_MATRIX_CLASSES = 8
 """More classes share one temperature, since a matrix has too many parameters to fit."""
@@ -55,33 +49,6 @@ def normalize_weights(target: TrainingTarget) -> Array:
     return np.maximum(weights, 1e-8).astype(np.float32)
 
 
-def compute_distances(left: Array, right: Array, dtype: type | None = None) -> Array:
-    """Return the Euclidean distance from each row of `left` to each row of `right`."""
-    values = (-2 * left) @ right.T
-    values += np.square(left).sum(axis=1)[:, None]
-    values += np.square(right).sum(axis=1)
-    values = np.asarray(values, dtype)
-    return np.asarray(np.sqrt(np.maximum(values, 0, out=values), out=values))
-
-
-def add_to_diagonal(gram: Array, penalty: Array | float) -> Array:
-    """Return a regularized copy of `gram`, in the column order in which LAPACK works in place."""
-    regularized = gram.copy().T
-    regularized[np.diag_indices(len(gram))] += penalty
-    return regularized
-
-
-def solve_kernel_system(gram: Array, outputs: Array, penalties: Array) -> tuple[Array, Array]:
-    """Return the coefficients of kernel ridge regression, and its leave-one-out predictions."""
-    from scipy import linalg
-
-    regularized = add_to_diagonal(gram, penalties)
-    factor = linalg.cholesky(regularized, overwrite_a=True, check_finite=False)
-    inverse = linalg.get_lapack_funcs("trtri", [factor])(factor, overwrite_c=True)[0]
-    coefficients = inverse @ (inverse.T @ outputs)
-    return coefficients, outputs - coefficients / np.einsum("ij,ij->i", inverse, inverse)[:, None]
-
-
 def predict_in_chunks(
     predict: Callable[[FeatureMatrix], Array], X: FeatureMatrix, chunk_rows: int
 ) -> Array:
@@ -102,14 +69,8 @@ class OutputCalibrator:
         self._slope: Array = np.ones(1)
         self._intercept: Array | float = 0.0
         indices = target.subsample_indices(MAX_CALIBRATION_ELEMENTS // outputs.shape[1])
-        fitters: dict[type, Callable[[Array, TrainingTarget], None]] = {
-            SquaredError: lambda *_: None,
-            Quantile: self._fit_shift,
-            Logistic: self._fit_sigmoids,
-            Softmax: self._fit_softmax,
-        }
-        fit = target.objective.select(fitters, "A least-squares model")
-        fit(outputs[indices].astype(np.float64), target.take(indices))
+        fit, _ = self.objective.select(CALIBRATIONS, "A least-squares model")
+        fit(self, outputs[indices].astype(np.float64), target.take(indices))
         return self
 
     def transform(self, outputs: Array) -> Array:
@@ -117,7 +78,8 @@ class OutputCalibrator:
         outputs = outputs.astype(np.float64)
         outputs = outputs @ self._slope if self._slope.ndim > 1 else outputs * self._slope
         outputs += self._intercept
-        if self.objective.link == "plain":
+        _, is_standardized = self.objective.select(CALIBRATIONS, "A least-squares model")
+        if is_standardized:
             outputs = self._scaler.inverse_transform(outputs)
         return squeeze_outputs(self.objective.from_margin(outputs))
 
@@ -152,6 +114,15 @@ class OutputCalibrator:
             compute_objective, bounds=LOG_TEMPERATURE_BOUNDS, options={"xatol": 0.01}
         )
         self._slope = np.exp([result.x])
+
+
+CALIBRATIONS: dict[type, tuple[Callable[..., None], bool]] = {
+    SquaredError: (lambda *_: None, True),
+    Quantile: (OutputCalibrator._fit_shift, True),
+    Logistic: (OutputCalibrator._fit_sigmoids, False),
+    Softmax: (OutputCalibrator._fit_softmax, False),
+}
+"""Each objective's fit, and whether its margin is a standardized value rather than a logit."""
 
 
 def _fit_logistic(outputs: Array, y: Array, sample_weight: Array | None) -> tuple[Array, Array]:

@@ -84,11 +84,6 @@ def accepts_nan(estimator: Any) -> bool:
     return _get_input_tag(estimator, "allow_nan")
 
 
-def accepts_sparse(estimator: Any) -> bool:
-    """Return whether `estimator` accepts a sparse matrix."""
-    return _get_input_tag(estimator, "sparse")
-
-
 def find_weight_keyword(estimator: Any) -> str | None:
     """Return the argument of `fit` that weights every predictor without metadata routing."""
     if _get_children(estimator, "steps"):
@@ -178,7 +173,7 @@ class EstimatorAdapter(Model):
                 f"lacks. Pass {format_list(params)} to its constructor."
             )
         self._estimator = estimator.set_params(**params) if params else estimator
-        self.accepts_sparse = accepts_sparse(self._estimator)
+        self.accepts_sparse = _get_input_tag(self._estimator, "sparse")
         self._preprocessor: NumericPreprocessor | None = None
         self._text_column: str | None = None
         self._string_columns: list[str] = []

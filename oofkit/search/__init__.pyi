@@ -1,7 +1,6 @@
 from .budget import get_default_budget as get_default_budget
 from .budget import parse_duration as parse_duration
-from .plans import Plan as Plan
-from .plans import run_plan as run_plan
+from .recipe import Plan as Plan
 from .recipe import Recipe as Recipe
 from .recipe import match_built_in_recipe as match_built_in_recipe
 from .recipe_files import write_starter_recipe as write_starter_recipe

@@ -1,23 +1,22 @@
-"""Recipes: plain modules that define one competition's features, models and metric."""
+"""Recipes: plain modules that define one competition's features, models, plans and metric."""
 
 import importlib
 import logging
 import pkgutil
 import sys
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
 from oofkit.competition import Settings, find_competition_files
-from oofkit.ensembles import PostProcessing
+from oofkit.ensembles import Blend, Ensembler, HillClimbing, PostProcessing
 from oofkit.errors import OofkitError, wrap_user_errors
 from oofkit.features import Features
 from oofkit.metrics import Metric, find_metric
 from oofkit.models import Candidate
 from oofkit.paths import RECIPE_FILENAME, WorkspacePaths
-from oofkit.search.plans import PLANS, Plan
 from oofkit.search.recipe_files import find_recipe_module, list_built_in_recipes
 from oofkit.store import disable_bytecode_cache, get_module_path, track_file_reads
 
@@ -26,6 +25,37 @@ logger = logging.getLogger("oofkit")
 # A feature function may import a sibling module at any time, so the directory stays in sys.path.
 # Each has the top-level names that it ever held, since a module outlives its deleted file.
 _recipe_directories: dict[Path, set[str]] = {}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Candidates to train, and ensembles of those alone. It never reads the clock.
+
+    Attributes
+    ----------
+    candidates : sequence of Candidate
+        The level-1 models.
+    ensembles : mapping of str to Ensembler
+        The ensembles, by record name.
+    pick : str
+        The ensemble to submit, unless another record is significantly better.
+    folds : mapping, optional
+        The `folds` setting, if the plan requires its own.
+    """
+
+    candidates: Sequence[Candidate]
+    ensembles: Mapping[str, Ensembler]
+    pick: str
+    folds: Mapping[str, Any] | None = None
+
+
+PLANS = {
+    "blend-climb": Plan(
+        [Candidate(name) for name in ("logistic", "forest", "xgboost", "lightgbm")],
+        {"blend": Blend(), "climb": HillClimbing(stop_early=True)},
+        pick="climb",
+    )
+}
 
 
 @dataclass(frozen=True)

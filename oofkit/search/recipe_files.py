@@ -6,7 +6,6 @@ from pathlib import Path
 
 from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.file_io import write_bytes
-from oofkit.search import recipes
 
 STARTER_TEMPLATE = Path(__file__).with_name("starter.py.txt")
 FEATURES_TEMPLATE = '''\
@@ -21,7 +20,7 @@ features = {steps}
 
 def list_built_in_recipes() -> list[str]:
     """Return the names that the setting `recipe` accepts."""
-    names = (module.name for module in pkgutil.iter_modules(recipes.__path__))
+    names = (module.name for module in pkgutil.iter_modules([Path(__file__).with_name("recipes")]))
     return [name.replace("_", "-") for name in names if not name.startswith("_")]
 
 
@@ -29,7 +28,7 @@ def find_recipe_module(name: str) -> str:
     """Return the qualified module name of a built-in recipe, or raise `OofkitError`."""
     if name not in (choices := list_built_in_recipes()):
         raise make_unknown_name_error("recipe", name, choices)
-    return f"{recipes.__name__}.{name.replace('-', '_')}"
+    return f"{__package__}.recipes.{name.replace('-', '_')}"
 
 
 def write_starter_recipe(path: Path, built_in_name: str | None, *, has_records: bool) -> None:

@@ -4,9 +4,9 @@ import logging
 import math
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -16,13 +16,7 @@ from oofkit.hashing import compute_digest
 from oofkit.models import Candidate, SearchSpace
 from oofkit.models.base import build_distributions
 from oofkit.store import Fingerprint, PredictionRecord
-from oofkit.training import (
-    Request,
-    Trainer,
-    TrainingResult,
-    log_result,
-    raise_if_all_failed,
-)
+from oofkit.training import Request, Trainer, TrainingResult, log_result, raise_if_all_failed
 
 if TYPE_CHECKING:
     from optuna import Study, Trial
@@ -34,6 +28,8 @@ TUNING_FOLD_FRACTION = 0.6  # Three of five folds. The others measure the optimi
 RANDOM_TRIAL_COUNT = 6  # Fewer than Optuna's ten, since a study may have only twenty.
 UNPRUNED_TRIAL_COUNT = 4  # The median of fewer trials would prune at random.
 FAILURE_ATTRIBUTE = "failure"
+
+type _TrialSteps = Generator[Request, TrainingResult]
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,13 +64,6 @@ class TuningResult:
             f"It gains {self.tuning_gain:z.3g} over the defaults on the tuning folds, and "
             f"{self.holdout_gain:z.3g} on the holdout folds."
         )
-
-
-@dataclass
-class _RunningTrial:
-    trial: Trial
-    candidate: Candidate
-    fold_scores: list[float] = field(default_factory=list)
 
 
 class Tuner:
@@ -153,67 +142,65 @@ class Tuner:
         return study
 
     def _run_trials(self, study: Study, trial_count: int, deadline: float) -> None:
-        from optuna.trial import TrialState
-
         finished_trials = _get_finished_trials(study)
         # The cause of a study's failures may have been fixed, so they do not use up the trials.
-        if any(trial.state is TrialState.COMPLETE for trial in finished_trials):
+        if any(trial.state.name == "COMPLETE" for trial in finished_trials):
             trial_count -= len(finished_trials)
-        running: dict[str, _RunningTrial] = {}
-        ready: deque[_RunningTrial] = deque()
+        unstarted = (self._run_trial(study) for _ in range(trial_count))
+        running: dict[str, _TrialSteps] = {}
+        ready: deque[Request] = deque()
 
         def generate_requests() -> Iterator[Request | None]:
-            started_count = 0
-            while running or started_count < trial_count:
-                if not ready and started_count < trial_count:
-                    trial = study.ask(self._distributions)
-                    candidate = self._create_candidate(trial)
-                    running[candidate.name] = _RunningTrial(trial, candidate)
-                    ready.append(running[candidate.name])
-                    started_count += 1
+            while True:
                 if ready:
-                    state = ready.popleft()
-                    yield (state.candidate, [self._splits[len(state.fold_scores)]])
-                else:
+                    yield ready.popleft()
+                elif steps := next(unstarted, None):
+                    request = next(steps)
+                    running[request[0].name] = steps
+                    yield request
+                elif running:
                     yield None
+                else:
+                    return
 
         with closing(self._trainer.run(generate_requests(), deadline=lambda: deadline)) as results:
             for result in results:
-                state = running[result.candidate.name]
-                if self._report_fold(study, state, result):
-                    ready.append(state)
-                else:
+                try:
+                    ready.append(running[result.candidate.name].send(result))
+                except StopIteration:
                     del running[result.candidate.name]
-        for state in running.values():
-            study.tell(state.trial, state=TrialState.FAIL)
+        for steps in running.values():
+            steps.close()
 
-    def _report_fold(self, study: Study, state: _RunningTrial, result: TrainingResult) -> bool:
-        """Report one fold's result to the study. Return whether the trial continues."""
+    def _run_trial(self, study: Study) -> _TrialSteps:
+        """Request one fold after another, and report each result to `study`."""
         from optuna.trial import TrialState
 
-        step = len(state.fold_scores)
-        failure = result.failure
-        if not failure:
-            split = self._splits[step]
+        trial = study.ask(self._distributions)
+        evaluator = self._trainer.competition.evaluator
+        scores = []
+        for step, split in enumerate(self._splits):
+            if step and trial.should_prune():
+                study.tell(trial, state=TrialState.PRUNED)
+                return
+            try:
+                result = yield self._create_candidate(trial), [split]
+            except GeneratorExit:
+                study.tell(trial, state=TrialState.FAIL)
+                raise
+            if result.failure:
+                break
             predictions = result.fold_results[split.label].validation_predictions
-            evaluator = self._trainer.competition.evaluator
-            state.fold_scores.append(evaluator.score_split(split, predictions))
-        is_last = step == len(self._splits) - 1
-        scores = [score for score in state.fold_scores if not math.isnan(score)]
-        if failure or (is_last and not scores):
+            if not math.isnan(score := evaluator.score_split(split, predictions)):
+                scores.append(score)
+            if scores:
+                trial.report(float(np.mean(scores)), step)
+        if scores and not result.failure:
+            study.tell(trial, float(np.mean(scores)))
+        else:
             # The sampler avoids the parameters of a pruned trial, and ignores a failed one.
-            state.trial.set_user_attr(FAILURE_ATTRIBUTE, failure or "an undefined score")
-            study.tell(state.trial, state=TrialState.PRUNED)
-            return False
-        if scores:
-            state.trial.report(float(np.mean(scores)), step)
-        if is_last:
-            study.tell(state.trial, float(np.mean(scores)))
-            return False
-        if state.trial.should_prune():
-            study.tell(state.trial, state=TrialState.PRUNED)
-            return False
-        return True
+            trial.set_user_attr(FAILURE_ATTRIBUTE, result.failure or "an undefined score")
+            study.tell(trial, state=TrialState.PRUNED)
 
     def _get_params(self, trial: Trial | FrozenTrial) -> dict[str, Any]:
         return {

@@ -100,7 +100,6 @@ def ablate_features(
     if not features.steps:
         features = Features(trainer.features, features)
     variants = _list_step_variants(features) if steps else _list_column_variants(trainer, features)
-    masked_variants = _list_masked_variants(features, list(variants)) if steps else {}
     for name in names or ():
         if name not in variants:
             raise make_unknown_name_error("step" if steps else "column", name, variants)
@@ -109,18 +108,13 @@ def ablate_features(
     names = list(dict.fromkeys(names or variants))
     baseline, *results = _train_variants(trainer, candidate, [features, *map(variants.get, names)])
     score = raise_if_all_failed([replace(baseline, candidate=candidate)])[0].cv_score
-    results = [
-        _train_variants(trainer, candidate, [masked_variants[name]])[0]
-        if result.failure and name in masked_variants
-        else result
-        for name, result in zip(names, results, strict=True)
-    ]
-    effects = [
-        AblationEffect(name, result.record.cv_score, result.record.cv_score.compare(score))
-        if result.record
-        else AblationEffect(name, None, None, result.failure)
-        for name, result in zip(names, results, strict=True)
-    ]
+    effects = []
+    for name, result in zip(names, results, strict=True):
+        masked = steps and result.failure and _mask_step(features, list(variants).index(name))
+        outcome = _train_variants(trainer, candidate, [masked])[0] if masked else result
+        ablated = outcome.record.cv_score if outcome.record else None
+        difference = ablated.compare(score) if ablated else None
+        effects.append(AblationEffect(name, ablated, difference, outcome.failure))
     return Ablation(score, effects)
 
 
@@ -135,21 +129,13 @@ def _list_step_variants(features: Features) -> dict[str, Features]:
     }
 
 
-def _list_masked_variants(features: Features, names: list[str]) -> dict[str, Features]:
-    """Return for each function the features in which it adds no information."""
-    steps = features.steps
-    return {
-        name: Features(
-            steps[:index],
-            partial(_mask_function, function=step),
-            steps[index + 1 :],
-            features.encoders,
-            features.explicit_options,
-            original=features.original,
-        )
-        for index, (name, step) in enumerate(zip(names, steps, strict=False))
-        if not is_transformer(step)
-    }
+def _mask_step(features: Features, index: int) -> Features | None:
+    """Return the features in which step `index` adds no information, if it is a function."""
+    steps = list(features.steps)
+    if index >= len(steps) or is_transformer(steps[index]):
+        return None
+    steps[index] = partial(_mask_function, function=steps[index])
+    return Features(steps, features.encoders, features.explicit_options, original=features.original)
 
 
 def _mask_function(table: pd.DataFrame, function: Any) -> pd.DataFrame:

@@ -845,7 +845,10 @@ class Workspace:
         return plans[name]
 
     def _run_plan(self, trainer: training.Trainer, plan: search.Plan) -> None:
-        search.run_plan(plan, trainer, self._create_ensemble_builder())
+        records = training.raise_if_all_failed(trainer.train(plan.candidates))
+        members = [record for record in records if not record.exclusion_reason]
+        for name, ensembler in plan.ensembles.items() if len(members) > 1 else ():
+            self._create_ensemble_builder().build(ensembler, members, name)
         self._selection.set_default_name(plan.pick)
 
     def _run_candidates(self, trainer: training.Trainer, candidates: Sequence[Any]) -> None:

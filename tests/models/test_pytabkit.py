@@ -19,7 +19,7 @@ def test_unpickle_model_from_a_gpu_predicts_on_the_cpu(name, monkeypatch):
     X = make_matrix(200)
     model = fit_model(name, X, make_signal_target(X, 2), {"n_epochs": 1})
     expected = model.predict(X)
-    interface = model._estimator.cv_alg_interface_
+    interface = model._estimator[0].cv_alg_interface_
     if name == "realmlp":
         interface.device = "cuda:0"
     else:

@@ -159,7 +159,7 @@ class MLP(Model):
     resources = ResourceProfile(memory_multiplier=12, min_time_fraction=0.12)
     accepts_multiple_targets = True
     objectives: ClassVar = {SquaredError: False, Quantile: False, ClassObjective: True}
-    """Whether dropout is on by default."""
+    """Whether the outputs are logits, with dropout by default, rather than standardized values."""
     defaults: ClassVar = {
         "width": 96,
         "depth": 3,
@@ -180,16 +180,17 @@ class MLP(Model):
         "decay": (0.03, 1.5),
         "sparsity": (5e-6, 3e-4),
     }
+    _scaler: OutputScaler | None = None
 
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
-        uses_dropout = self.select_objective(target)
+        has_logits = self.select_objective(target)
         if self.params["dropout"] is None:
             # Dropout biases predicted values, and a large table needs little of it.
             rate = (
                 LARGE_TABLE_DROPOUT if target.structure_row_count >= LARGE_TABLE_ROWS else DROPOUT
             )
-            self.params["dropout"] = rate if uses_dropout else 0.0
+            self.params["dropout"] = rate if has_logits else 0.0
         self._preprocessor = NumericPreprocessor("robust", max_levels=128).fit(X)
         values = self._preprocessor.transform(X, np.float32)
         self._splines = PiecewiseLinearEncoder(self.params["knots"], max_columns=400)
@@ -200,7 +201,7 @@ class MLP(Model):
         self._input_mean = inputs.mean(axis=0)
         inputs -= self._input_mean
         target = target.take(indices)
-        if self.objective.link == "plain":
+        if not has_logits:
             self._scaler = OutputScaler.fit(target)
             target = replace(target, y=squeeze_outputs(self._scaler.transform(target.outputs)))
         self._fit_members(inputs, target)
@@ -208,7 +209,7 @@ class MLP(Model):
     @override
     def predict(self, X: FeatureMatrix) -> Array:
         outputs = predict_in_chunks(self._predict_chunk, X, CHUNK_ROWS).astype(np.float64)
-        if self.objective.link == "plain":
+        if self._scaler:
             outputs = self._scaler.inverse_transform(outputs)
         return squeeze_outputs(outputs)
 
@@ -284,7 +285,7 @@ class MLP(Model):
         outputs = target.outputs.astype(np.float32)
         layer_sizes = [inputs.shape[1], *[params["width"]] * params["depth"], outputs.shape[1]]
         network = Network(layer_sizes)
-        network.initialize(rng, _compute_prior_logits(target, outputs))
+        network.initialize(rng, 0.0 if self._scaler else _compute_prior_logits(target, outputs))
         average = Network(layer_sizes)
         optimizer = Optimizer(network, params["learning_rate"], params["decay"])
         batches = self._iterate_batches(rng, train_indices, _choose_batch_rows(len(inputs)))
@@ -321,9 +322,7 @@ def _choose_batch_rows(row_count: int) -> int:
     return int(np.clip(row_count // BATCHES_PER_EPOCH, MIN_BATCH_ROWS, MAX_BATCH_ROWS))
 
 
-def _compute_prior_logits(target: TrainingTarget, outputs: Array) -> Array | float:
-    if target.objective.link == "plain":
-        return 0.0  # The values are standardized.
+def _compute_prior_logits(target: TrainingTarget, outputs: Array) -> Array:
     frequencies = outputs.mean(axis=0).reshape(-1, *target.objective.output_shape)
     return target.objective.to_margin(frequencies).ravel()
 

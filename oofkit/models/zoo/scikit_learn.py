@@ -146,7 +146,8 @@ class SklearnModel(Model):
         self._preprocessor = NumericPreprocessor(scale, max_levels).fit(X)
         # scikit-learn's trees do not split a node whose variance is below the machine epsilon.
         deviation = float(target.y.std())
-        is_tiny = target.objective.link == "plain" and 0 < deviation < MIN_TARGET_DEVIATION
+        is_regressor = self.select_objective(target) == "regressor_path"
+        is_tiny = is_regressor and 0 < deviation < MIN_TARGET_DEVIATION
         self._target_scale = deviation if is_tiny else 1
         target = replace(target, y=target.y / deviation) if is_tiny else target
         self._estimator = self.build_estimator(target, params)

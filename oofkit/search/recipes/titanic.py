@@ -2,7 +2,7 @@
 
 from oofkit.ensembles import Blend, HillClimbing, XGBoostStack
 from oofkit.models import Candidate
-from oofkit.search.plans import Plan
+from oofkit.search.recipe import Plan
 from oofkit.search.recipes._titanic_features import (
     WomanChildGroups,
     make_notebook_features,

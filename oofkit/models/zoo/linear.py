@@ -1,4 +1,4 @@
-"""A linear model on n-grams, and on one-hot encoded categories and their crosses."""
+"""Linear models: closed-form ridge, additive splines, and one on n-grams and crosses."""
 
 import itertools
 import math
@@ -8,10 +8,35 @@ import numpy as np
 import pandas as pd
 
 from oofkit.arrays import Array
-from oofkit.features import FeatureMatrix, Features, NumericPreprocessor, TextNgrams
+from oofkit.features import (
+    FeatureMatrix,
+    Features,
+    NumericPreprocessor,
+    PiecewiseLinearEncoder,
+    TextNgrams,
+)
 from oofkit.models.base import Model, ResourceProfile, register_model
-from oofkit.models.numerics import OutputCalibrator, OutputScaler, normalize_weights
-from oofkit.tasks import Logistic, Quantile, Softmax, SquaredError, TrainingTarget
+from oofkit.models.numerics import (
+    OutputCalibrator,
+    OutputScaler,
+    normalize_weights,
+    predict_in_chunks,
+)
+from oofkit.models.sklearn_adapter import predict_outputs
+from oofkit.tasks import ClassObjective, Logistic, Quantile, Softmax, SquaredError, TrainingTarget
+
+MAX_INPUT_ELEMENTS = 8_000_000  # Further rows barely change so few coefficients.
+MIN_TRAIN_ROWS = 20_000  # A wide table still needs many rows for each column.
+RIDGE_CHUNK_ROWS = 20_000  # Bounds the memory of the one-hot columns.
+RELATIVE_PENALTIES = np.logspace(-6, 2, 17)
+"""Candidate penalties, as multiples of the row count."""
+MIN_RESIDUAL_FRACTION = 0.1  # Generalized cross-validation is unstable near interpolation.
+MAX_LEVERAGE = 0.999  # Keeps a leave-one-out residual finite.
+
+# Descending, so each fit starts from a smoother one.
+SPLINE_PENALTIES = (100.0, 30.0, 10.0, 3.0, 1.0, 0.3, 0.1)
+MAX_DESIGN_ELEMENTS = 60_000_000  # 240 MB in single precision.
+SPLINE_CHUNK_ROWS = 50_000  # Bounds the memory of the basis.
 
 INITIAL_PENALTY = 1.0  # scikit-learn's default, which suits rows of unit norm.
 PENALTY_STEP = 3  # The loss is flat near its minimum, so a coarse grid suffices.
@@ -24,6 +49,140 @@ MAX_CROSSES = 130  # All pairs and triples of nine columns.
 MAX_ONE_HOT_ELEMENTS = 30_000_000  # About 360 MB.
 MIN_CROSS_FREQUENCY = 2  # A combination of one row could only memorize it.
 HASH_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # Fibonacci hashing.
+
+
+@register_model
+class Ridge(Model):
+    """Ridge regression for all classes or targets at once, tuned by leave-one-out error."""
+
+    name = "ridge"
+    library = "numpy"
+    resources = ResourceProfile(memory_multiplier=3)
+    accepts_multiple_targets = True
+    defaults: ClassVar = {"levels": 32}
+
+    @override
+    def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
+        indices = target.subsample_indices(max(MAX_INPUT_ELEMENTS // len(X.names), MIN_TRAIN_ROWS))
+        X = X.take(indices)
+        target = target.take(indices)
+        self._preprocessor = NumericPreprocessor("robust", self.params["levels"]).fit(X)
+        inputs = self._preprocessor.transform(X, np.float64)
+        weights = normalize_weights(target).astype(np.float64)
+        self._input_mean = np.average(inputs, axis=0, weights=weights)
+        scaler = OutputScaler.fit(target)
+        outputs = scaler.transform(target.outputs)
+        inputs -= self._input_mean
+        self._coefficients, loo_outputs = _solve_ridge(inputs, outputs, weights)
+        self._calibrator = OutputCalibrator(scaler).fit(loo_outputs, target)
+
+    @override
+    def predict(self, X: FeatureMatrix) -> Array:
+        return self._calibrator.transform(
+            predict_in_chunks(self._predict_chunk, X, RIDGE_CHUNK_ROWS)
+        )
+
+    def _predict_chunk(self, X: FeatureMatrix) -> Array:
+        inputs = self._preprocessor.transform(X, np.float64) - self._input_mean
+        return np.asarray(inputs @ self._coefficients)
+
+
+def _solve_ridge(inputs: Array, outputs: Array, weights: Array) -> tuple[Array, Array]:
+    """Return the coefficients and the leave-one-out predictions, for centered arguments."""
+    root_weights = np.sqrt(weights)[:, None]
+    inputs = inputs * root_weights
+    weighted_outputs = outputs * root_weights
+    # Both Gram matrices have the same nonzero eigenvalues, and the cost is cubic in their size.
+    is_wide = inputs.shape[1] > len(inputs)
+    eigenvalues, eigenvectors = np.linalg.eigh(inputs @ inputs.T if is_wide else inputs.T @ inputs)
+    eigenvalues = np.maximum(eigenvalues, 0)
+    components = eigenvectors * np.sqrt(eigenvalues) if is_wide else inputs @ eigenvectors
+    projections = components.T @ weighted_outputs
+    # Generalized cross-validation scores every penalty without a pass over the rows.
+    inverses = 1 / (eigenvalues + len(inputs) * RELATIVE_PENALTIES[:, None])
+    explained = ((2 - eigenvalues * inverses) * inverses) @ np.square(projections).sum(axis=1)
+    residual_dof = np.maximum(len(inputs) - 1 - inverses @ eigenvalues, 1e-9)
+    errors = np.maximum(np.square(weighted_outputs).sum() - explained, 0) / residual_dof**2
+    inverse = inverses[
+        np.argmin(np.where(residual_dof > MIN_RESIDUAL_FRACTION * len(inputs), errors, np.inf))
+    ]
+    coefficients = inverse[:, None] * projections
+    leverages = np.minimum(np.square(components) @ inverse + weights / len(inputs), MAX_LEVERAGE)
+    residuals = outputs - components @ coefficients / root_weights
+    loo_outputs = outputs - residuals / (1 - leverages[:, None])
+    if is_wide:
+        dual_coefficients = eigenvectors @ (inverse[:, None] * (eigenvectors.T @ weighted_outputs))
+        return inputs.T @ dual_coefficients, loo_outputs
+    return eigenvectors @ coefficients, loo_outputs
+
+
+@register_model
+class Splines(Model):
+    """A linear model on linear splines, with its penalty chosen inside the fold."""
+
+    name = "splines"
+    resources = ResourceProfile(memory_multiplier=12)
+    objectives: ClassVar = {
+        SquaredError: "ridge",
+        Quantile: "shifted ridge",
+        ClassObjective: "logistic",
+    }
+    defaults: ClassVar = {"knots": 8, "penalty_count": len(SPLINE_PENALTIES)}
+    search_space: ClassVar = {"knots": (2, 24)}
+
+    @override
+    def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
+        from sklearn import linear_model
+
+        self._preprocessor = NumericPreprocessor("robust", max_levels=64).fit(X)
+        values = self._preprocessor.transform(X, np.float32)
+        self._splines = PiecewiseLinearEncoder(self.params["knots"])
+        self._splines.fit(values[:, : self._preprocessor.numeric_count])
+        column_count = values.shape[1] + self._splines.output_count
+        indices = target.subsample_indices(MAX_DESIGN_ELEMENTS // column_count)
+        design = self._build_design(values[indices])
+        target = target.take(indices)
+        classifier = linear_model.LogisticRegression(warm_start=True, max_iter=150, tol=3e-4)
+        self._estimator: Any = (
+            classifier if self.select_objective(target) == "logistic" else linear_model.Ridge()
+        )
+        self._fit_estimator(design, target, self._select_penalty(design, target))
+        self._offset: Array | float = 0.0
+        if self.select_objective(target) == "shifted ridge":
+            residuals = target.y - self._estimator.predict(design)
+            self._offset = target.objective.fit_constant(residuals, target.sample_weight)
+
+    @override
+    def predict(self, X: FeatureMatrix) -> Array:
+        return predict_in_chunks(self._predict_chunk, X, SPLINE_CHUNK_ROWS) + self._offset
+
+    def _predict_chunk(self, X: FeatureMatrix) -> Array:
+        design = self._build_design(self._preprocessor.transform(X, np.float32))
+        return predict_outputs(self._estimator, design, self.objective)
+
+    def _build_design(self, values: Array) -> Array:
+        return np.hstack([values, self._splines.transform(values) - 0.5])
+
+    def _select_penalty(self, design: Array, target: TrainingTarget) -> float:
+        """Lower the penalty until the validation loss rises."""
+        is_validation = target.get_validation_mask(2)
+        train_design = design[~is_validation]
+        losses = []
+        for penalty in SPLINE_PENALTIES[: self.params["penalty_count"]]:
+            self._fit_estimator(train_design, target.take(~is_validation), penalty)
+            predictions = predict_outputs(self._estimator, design[is_validation], self.objective)
+            losses.append(target.take(is_validation).compute_loss(predictions))
+            if losses[-1] > min(losses):
+                break
+            if self.options.remaining_seconds < 0 and penalty > SPLINE_PENALTIES[-1]:
+                self.is_truncated = True
+                self._effective_params = {"penalty_count": len(losses)}
+                break
+        return SPLINE_PENALTIES[int(np.argmin(losses))]
+
+    def _fit_estimator(self, design: Array, target: TrainingTarget, penalty: float) -> None:
+        self._estimator.set_params(alpha=penalty)
+        self._estimator.fit(design, target.y, sample_weight=target.sample_weight)
 
 
 @register_model
@@ -54,13 +213,15 @@ class SparseLinear(Model):
 
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
-        from sklearn.linear_model import LogisticRegression, Ridge
+        from sklearn import linear_model
 
         self._is_logistic = self.select_objective(target) and target.y.ndim == 1
-        estimator = Ridge(solver="sparse_cg", tol=1e-3)
+        estimator = linear_model.Ridge(solver="sparse_cg", tol=1e-3)
         if self._is_logistic:
             tolerance = GRADIENT_TOLERANCE / len(X)
-            estimator = LogisticRegression(solver="newton-cg", tol=tolerance, warm_start=True)
+            estimator = linear_model.LogisticRegression(
+                solver="newton-cg", tol=tolerance, warm_start=True
+            )
         self._one_hot = CrossEncoder(self.params["cross_order"]).fit(X)
         self._preprocessor = NumericPreprocessor("robust", max_levels=1).fit(X)
         self._scaler = OutputScaler.fit(target)
