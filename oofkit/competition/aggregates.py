@@ -5,7 +5,7 @@ Floating-point sums restart with each key, so no later row affects even the roun
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -23,13 +23,11 @@ MAX_WINDOW_COUNT = 3
 # A longer window holds nearly all of a history, and repeats the statistics that have no window.
 MAX_WINDOW_FRACTION = 0.8
 MIN_LEVEL_SUPPORT = 5  # A rarer level can fill no leaf of a tree.
+MIN_KEYS_PER_TIME = 5  # So many keys do not agree at every time by chance.
 # Many rows may share a longer range, whose cost would then be quadratic without running values.
 MAX_DIRECT_ROWS = 256
-_RUNNING_METHODS: dict[np.ufunc, str] = {
-    np.add: "cumsum",
-    np.minimum: "cummin",
-    np.maximum: "cummax",
-}
+_RUNNING_METHODS: dict[np.ufunc, str] = {np.add: "cumsum", np.maximum: "cummax"}
+NUMBERED_PATTERN = r"^\D*(\d+)$"
 QUANTILES = {"q25": 0.25, "median": 0.5, "q75": 0.75}
 
 
@@ -66,7 +64,7 @@ class Aggregate:
 
 
 class History:
-    """The side rows that each of some rows may see.
+    """The side rows that each of some rows may see. Rows with equal keys and cutoffs count once.
 
     Parameters
     ----------
@@ -75,34 +73,32 @@ class History:
     side_times : ndarray of shape (side rows,) or None
         The order of a key's rows. Without it, no statistic depends on their order.
     keys : ndarray of shape (rows,)
-        Key codes, in ascending order, with -1 for a row that sees nothing.
+        Key codes, with -1 for a row that sees nothing.
     cutoffs : ndarray of shape (rows,) or None
-        A row sees only the side rows whose time is earlier. They ascend within a key.
+        A row sees only the side rows whose time is earlier.
     """
 
     def __init__(
-        self, side_keys: Array, side_times: Array | None, keys: Array, cutoffs: Array | None
+        self, side_keys: Array, side_times: Any, keys: Array, cutoffs: Array | None
     ) -> None:
-        self.cutoffs = cutoffs
-        self.keys = keys
-        if cutoffs is not None and side_times is not None:
+        limits = _pair(keys, np.inf)
+        if cutoffs is not None:
             side_keys = np.where(np.isnan(side_times), -1, side_keys)
-            self.keys = np.where(np.isnan(cutoffs), -1, keys)
-        rows = np.flatnonzero(side_keys >= 0)
-        self._distinct_times = np.zeros(1)
-        ranks: Any = 0
-        if side_times is not None:
-            known_times = np.where(np.isnan(side_times), -np.inf, side_times)[rows]
-            ranks, self._distinct_times = pd.factorize(known_times, sort=True)
-        self._stride = len(self._distinct_times) + 1
-        positions = side_keys[rows] * self._stride + ranks
+            limits = np.where(np.isnan(cutoffs), -1, _pair(keys, cutoffs))
+        limits, self.inverse_indices = np.unique_inverse(limits)
+        self.keys = limits.real.astype(int)
+        self.cutoffs = None if cutoffs is None else limits.imag
+        # Once the rows are grouped by key, the sort by time stays within the CPU cache.
+        rows, sorted_keys = _sort_codes(side_keys)
+        times = 0 if side_times is None else np.fmax(side_times[rows], -np.inf)
+        positions = _pair(sorted_keys, times)
         order = positions.argsort(kind="stable")
         self._positions = positions[order]
         self.rows = rows[order]
-        self.side_keys = side_keys[self.rows]
+        self.side_keys = sorted_keys
         self.times = None if side_times is None else side_times[self.rows]
-        self.starts = self._search(-np.inf)
-        self.stops = self._search(np.inf if cutoffs is None else cutoffs)
+        self.starts = sorted_keys.searchsorted(self.keys)
+        self.stops = self._positions.searchsorted(limits)
 
     def get_starts(self, recent_rows: int = 0, window: float = 0) -> Array:
         """Return the index of each row's first side row, within the limits that are not 0."""
@@ -110,25 +106,32 @@ class History:
             return np.maximum(self.starts, self.stops - recent_rows)
         if not window or self.cutoffs is None:
             return self.starts
-        return self._search(self.cutoffs - window)
+        return self._positions.searchsorted(_pair(self.keys, self.cutoffs - window))
 
     def take(self, values: Array, indices: Array, default: Any = np.nan) -> Array:
         """Return `values` at each row's index, or `default` if that is outside the row's range."""
         is_seen = (indices >= self.starts) & (indices < self.stops)
         return np.where(is_seen, _take_clipped(values, indices), default)
 
-    def reduce(self, values: Array, starts: Array, operation: np.ufunc = np.add) -> Array:
-        """Return the sum of `values` in each range from `starts`, or an extreme of a whole one."""
-        return _reduce_ranges(operation, values, self.side_keys, starts, self.stops)
-
     def subtract_first(self, values: Any) -> Array:
         """Return differences from each key's first value, whose squares lose no precision, or 0."""
         first_values = pd.Series(values).groupby(self.side_keys).transform("first")
         return np.nan_to_num(values - first_values.to_numpy())
 
-    def _search(self, times: Array | float) -> Array:
-        ranks = self._distinct_times.searchsorted(times)
-        return self._positions.searchsorted(self.keys * self._stride + ranks)
+
+def _pair(keys: Array, times: Array | float) -> Array:
+    """Return complex numbers, which NumPy sorts and searches by key and then by time."""
+    pairs = keys.astype(complex)
+    pairs.imag = times
+    return pairs
+
+
+def _sort_codes(codes: Array) -> tuple[Array, Array]:
+    """Return the indices of the codes other than -1, in stable order, and those codes."""
+    indices = np.flatnonzero(codes >= 0)
+    # NumPy's SIMD sort is several times faster than its stable argsort.
+    sorted_codes, indices = np.divmod(np.sort(codes[indices] * len(codes) + indices), len(codes))
+    return indices, sorted_codes
 
 
 def _reduce_ranges(
@@ -162,19 +165,30 @@ class _Column:
 
     @cached_property
     def numbers(self) -> Array:
+        """The finite values, or the number in each string such as `grade 3`, or else NaN."""
+        if self._values.dtype.kind == "O":
+            codes, levels = self.encoding
+            numbers = levels.astype("str").str.extract(NUMBERED_PATTERN, expand=False)
+            return np.r_[numbers.astype(float), np.nan][codes]
         numbers = self._values.to_numpy(float, na_value=np.nan)[self._history.rows]
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     @cached_property
     def encoding(self) -> tuple[Array, pd.Index]:
         codes, levels = pd.factorize(self._values)
-        return codes.astype(np.int32)[self._history.rows], levels
+        return codes[self._history.rows], levels
+
+    @cached_property
+    def _rows_by_level(self) -> tuple[Array, Array]:
+        return _sort_codes(self.encoding[0])
 
     @cached_property
     def is_first_occurrence(self) -> Array:
-        codes, levels = self.encoding
-        pairs = pd.Series(self._history.side_keys * (len(levels) + 1) + codes)
-        return ~pairs.duplicated().to_numpy() & (codes >= 0)
+        rows, codes = self._rows_by_level
+        keys = self._history.side_keys[rows]
+        is_first = np.zeros(len(self._history.rows), bool)
+        is_first[rows] = (np.diff(codes, prepend=-1) != 0) | (np.diff(keys, prepend=-1) != 0)
+        return is_first
 
     @cached_property
     def _is_valid(self) -> Array:
@@ -217,27 +231,34 @@ class _Column:
         history = self._history
         low, high = self._valid_counts[starts], self._valid_counts[history.stops]
         counts = high - low
+
+        def reduce(values: Array, operation: np.ufunc = np.add) -> Array:
+            return _reduce_ranges(operation, values, history.side_keys, starts, history.stops)
+
+        def sum_products(first: Array, second: Array) -> Array:
+            """Return the sum of the products of the deviations from each range's means."""
+            return reduce(first * second) - reduce(first) * reduce(second) / counts
+
         match statistic:
             case "sum":
-                return history.reduce(self.summands, starts)
+                return reduce(self.summands)
             case "mean":
-                return history.reduce(self.summands, starts) / counts
+                return reduce(self.summands) / counts
             case "missing fraction":
                 return 1 - counts / (history.stops - starts)
             case "min" | "max":
-                operation, neutral = (
-                    (np.minimum, np.inf) if statistic == "min" else (np.maximum, -np.inf)
-                )
-                extremes = history.reduce(
-                    np.where(self._is_valid, self.numbers, neutral), starts, operation
-                )
-                return np.where(counts, extremes, np.nan)
+                sign = 1 if statistic == "max" else -1
+                maxima = reduce(np.fmax(sign * self.numbers, -np.inf), np.maximum)
+                return np.where(counts, sign * maxima, np.nan)
             case "std":
-                deviations = self._deviations
-                squares = self._sum(deviations**2) - self._sum(deviations) ** 2 / counts
+                squares = sum_products(self._deviations, self._deviations)
                 return np.sqrt(np.maximum(squares, 0) / (counts - 1))
-            case "trend":
-                return self._compute_slopes(counts)
+            case "trend":  # The least-squares slope over time.
+                elapsed = history.subtract_first(history.times) * self._is_valid
+                squares = sum_products(elapsed, elapsed)
+                slopes = sum_products(elapsed, self._deviations) / squares
+                # Equal times leave only a rounding error as their variance.
+                return np.where(squares > 1e-12 * reduce(elapsed**2), slopes, np.nan)
             case "last minus mean":
                 return self.compute("last", starts) - self.compute("mean", starts)
             case "first" | "last":
@@ -257,34 +278,20 @@ class _Column:
     ) -> Array:
         """Return the count or the fraction of the rows with a level, or their sum of `weights`."""
         history = self._history
-        codes, levels = self.encoding
-        (code,) = levels.get_indexer([aggregate.level])
-        rows = np.flatnonzero((codes == code) & (code >= 0))
+        rows, codes = self._rows_by_level
+        (code,) = self.encoding[1].get_indexer([aggregate.level])
+        rows = rows[slice(*codes.searchsorted([code, code + 1]))]
         low, high = rows.searchsorted(starts), rows.searchsorted(history.stops)
         if weights is None:
             is_count = aggregate.statistic == "count"
             return high - low if is_count else (high - low) / (history.stops - starts)
         return _reduce_ranges(np.add, weights.summands[rows], history.side_keys[rows], low, high)
 
-    def _sum(self, values: Array) -> Array:
-        return self._history.reduce(values, self._history.starts)
-
-    def _compute_slopes(self, counts: Array) -> Array:
-        """Return the least-squares slope over time."""
-        elapsed = self._history.subtract_first(self._history.times) * self._is_valid
-        time_sums = self._sum(elapsed)
-        squares = self._sum(elapsed**2)
-        variances = squares - time_sums**2 / counts
-        covariances = self._sum(elapsed * self._deviations)
-        covariances -= time_sums * self._sum(self._deviations) / counts
-        # Equal times leave only a rounding error as their variance.
-        return np.where(variances > 1e-12 * squares, covariances / variances, np.nan)
-
 
 def compute_aggregates(
     aggregates: Sequence[Aggregate], history: History, values: pd.DataFrame
-) -> dict[Aggregate, Any]:
-    """Return an array for each of `aggregates`: float32 numbers, or strings."""
+) -> dict[Aggregate, pd.Series]:
+    """Return a column for each of `aggregates`: float32 numbers, or strings."""
     results = {}
     columns: dict[str, _Column] = {}
     # In this order, only the caches of one or two columns are in memory at a time.
@@ -303,7 +310,7 @@ def compute_aggregates(
             if isinstance(result, np.ndarray):
                 result = result.astype(np.float32)
                 result[np.isinf(result)] = np.nan
-        results[aggregate] = result
+        results[aggregate] = pd.Series(result[history.inverse_indices], copy=False)
     return {aggregate: results[aggregate] for aggregate in aggregates}
 
 
@@ -330,58 +337,108 @@ def choose_aggregates(
 
     Only the side rows that some row of `history` sees are evidence.
     """
-    bounds = np.bincount(history.starts, minlength=len(history.rows) + 1)
-    bounds -= np.bincount(history.stops, minlength=len(bounds))
-    is_seen = bounds.cumsum()[:-1] > 0
-    numbers = []
-    incomplete_names = []
-    categories: dict[str, pd.DataFrame] = {}
-    encodings = set()
-    for name in map(str, values):
-        column = _Column(history, values[name])
-        if not column.is_category:
-            numbers.append(name)
-            incomplete_names += [name] * bool(np.isnan(column.numbers[is_seen]).any())
-        # A column that differs in every row identifies rows, and would reveal their order.
-        elif len(column.encoding[1]) < max(values[name].count(), 2):
-            if (digest := digest_bytes(column.encoding[0].data)) not in encodings:
-                categories[name] = column.count_levels(is_seen)
-            encodings.add(digest)  # An id and its name have the same levels.
     max_rows = int((history.stops - history.starts).max(initial=0))
     if max_rows <= 1:
         timing = [Aggregate("count"), Aggregate("{unit} since last")]
         last = [Aggregate("last", name) for name in map(str, values)]
         return [] if history.cutoffs is None else timing + last
+    roles = _find_roles(history, values)
     recent_counts = [n for n in RECENT_ROW_COUNTS if n < max_rows and history.times is not None]
     windows = _choose_windows(history, WINDOW_DAYS if has_dates else WINDOW_STEPS)
-    general = list(
-        _list_general(history, numbers, incomplete_names, [*categories], recent_counts, windows)
-    )
+    general = list(_list_general(history, roles, recent_counts, windows))
     # Levels get at least a quarter, since in some tables they hold all the signal.
     level_count = max(max_count - len(general), max_count // 4)
-    by_level = _choose_by_level(history, categories, numbers, recent_counts, level_count)
+    by_level = _choose_by_level(history, roles, recent_counts, level_count)
     return general[: max_count - len(by_level)] + by_level
 
 
+@dataclass(frozen=True)
+class _Roles:
+    """The names of a side table's columns, by the statistics that suit them.
+
+    Attributes
+    ----------
+    incomplete : list of str
+        The `numbers` that have missing values.
+    categories : dict of str to DataFrame
+        The results of `_Column.count_levels`.
+    numbered : list of str
+        The `categories` whose levels all end in a number, by which similar ones may be ordered.
+    shared : list of str
+        The columns that are equal for all keys at each time, such as a year.
+    """
+
+    numbers: list[str] = field(default_factory=list)
+    incomplete: list[str] = field(default_factory=list)
+    categories: dict[str, pd.DataFrame] = field(default_factory=dict)
+    numbered: list[str] = field(default_factory=list)
+    shared: list[str] = field(default_factory=list)
+
+
+def _find_roles(history: History, values: pd.DataFrame) -> _Roles:
+    bounds = np.bincount(history.starts, minlength=len(history.rows) + 1)
+    bounds -= np.bincount(history.stops, minlength=len(bounds))
+    is_seen = bounds.cumsum()[:-1] > 0
+    roles = _Roles(shared=_list_shared_columns(history, values, is_seen))
+    encodings = set()
+    for name in [str(name) for name in values if name not in roles.shared]:
+        column = _Column(history, values[name])
+        if not column.is_category:
+            roles.numbers.append(name)
+            if np.isnan(column.numbers[is_seen]).any():
+                roles.incomplete.append(name)
+            continue
+        codes, levels = column.encoding
+        digest = digest_bytes(codes.data)  # An id and its name have the same codes.
+        # A column that differs in every row identifies rows, and would reveal their order.
+        if len(levels) < max(values[name].count(), 2) and digest not in encodings:
+            encodings.add(digest)
+            roles.categories[name] = counts = column.count_levels(is_seen)
+            # The number of a level that few keys share, such as an order, is a row counter.
+            is_common = counts.key_count.mean() >= MIN_LEVEL_SUPPORT
+            is_text = values[name].dtype.kind == "O"
+            if is_common and is_text and levels.astype("str").str.match(NUMBERED_PATTERN).all():
+                roles.numbered.append(name)
+    return roles
+
+
+def _list_shared_columns(history: History, values: pd.DataFrame, is_seen: Array) -> list[str]:
+    """Return the columns that the time determines. Their statistics would only date a row."""
+    if history.cutoffs is None or history.times is None:
+        return []
+    times = history.times[is_seen]
+    pair_count = np.count_nonzero(np.diff(_pair(history.side_keys[is_seen], times)))
+    # A time that belongs to one key, such as an order's, also determines that key's own values.
+    if pair_count < MIN_KEYS_PER_TIME * len(np.unique(times)):
+        return []
+    rows = history.rows[is_seen]
+    time_codes = pd.factorize(times)[0]
+    example_rows = np.empty(time_codes.max() + 1, int)
+    example_rows[time_codes] = rows
+    peer_rows = example_rows[time_codes]
+    return [
+        str(name)
+        for name, column in values.items()
+        if column.array.take(rows).equals(column.array.take(peer_rows))
+    ]
+
+
 def _choose_by_level(
-    history: History,
-    categories: dict[str, pd.DataFrame],
-    numbers: list[str],
-    recent_counts: list[int],
-    count: int,
+    history: History, roles: _Roles, recent_counts: list[int], count: int
 ) -> list[Aggregate]:
-    """Return up to `count` aggregates of single levels, given the results of `count_levels`."""
+    """Return up to `count` aggregates of single levels."""
+    sums = [Aggregate("sum", number) for number in roles.numbers]
+    shares = [Aggregate("fraction", recent_rows=rows) for rows in (*recent_counts[1:], 0)]
     priorities = {}
-    for name, counts in categories.items():
-        sums = [Aggregate("sum", number) for number in numbers]
+    for name, counts in roles.categories.items():
         if counts.row_count.equals(counts.key_count):  # A level's sums are then its values.
             variants = sums or [Aggregate("count")]
+        elif history.cutoffs is None:
+            variants = [Aggregate("count"), *shares, *sums]
         else:
-            recent = [Aggregate("fraction", recent_rows=rows) for rows in recent_counts[1:2]]
-            variants = [*recent, Aggregate("fraction")]
-            # With cutoffs, a count grows over time, so that test's are larger than any in train.
-            variants.insert(0 if history.cutoffs is None else len(variants), Aggregate("count"))
-            variants += sums
+            # Counts and sums grow over time, so that test's are larger than any in train. The sums
+            # of several numbers would mostly repeat the count.
+            variants = [*shares, Aggregate("count"), *(sums if len(sums) == 1 else ())]
         # With cutoffs, the rows of one key differ in their counts.
         support = counts.key_count if history.cutoffs is None else counts.row_count
         row_counts = counts.row_count[support >= MIN_LEVEL_SUPPORT].nlargest(count)
@@ -409,14 +466,10 @@ def _choose_windows(history: History, lengths: Sequence[float]) -> list[float]:
 
 
 def _list_general(
-    history: History,
-    numbers: list[str],
-    incomplete_names: list[str],
-    categories: list[str],
-    recent_counts: list[int],
-    windows: list[float],
+    history: History, roles: _Roles, recent_counts: list[int], windows: list[float]
 ) -> Iterator[Aggregate]:
-    """Yield the aggregates that involve no level. `incomplete_names` have missing values."""
+    """Yield the aggregates that involve no level."""
+    numbers = roles.numbers
     is_ordered = history.times is not None
     has_cutoffs = history.cutoffs is not None
     if has_cutoffs:
@@ -428,12 +481,16 @@ def _list_general(
         yield from map(Aggregate, ("last time", "{unit} from first to last"))
     if is_ordered:
         yield Aggregate("{unit} between rows")
-        yield from (Aggregate("last", name) for name in numbers + categories)
-    yield from (Aggregate("distinct count", name) for name in categories)
+        yield from (
+            Aggregate("last", name) for name in (*numbers, *roles.categories, *roles.shared)
+        )
+    yield from (Aggregate("distinct count", name) for name in roles.categories)
+    for statistic in ("mean", "max", "min", "std"):
+        yield from (Aggregate(statistic, name) for name in roles.numbered)
     for rows in recent_counts:
         yield from (Aggregate("mean", name, rows) for name in numbers)
     for rows in (*recent_counts[1:], 0):
-        yield from (Aggregate("missing fraction", name, rows) for name in incomplete_names)
+        yield from (Aggregate("missing fraction", name, rows) for name in roles.incomplete)
     for window in windows:
         yield from (Aggregate("mean", name, window=window) for name in numbers)
     statistics = ["sum", "max", "min", "std"]

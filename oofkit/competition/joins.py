@@ -206,11 +206,13 @@ class SideTable:
             }
             columns.update(to_frame(taken).items())
         if self.aggregates:
-            results = compute_aggregates(self.aggregates, match.history, self._get_values(match))
-            indices = match.distinct_rows.inverse_indices
-            columns |= {item: pd.Series(array[indices]) for item, array in results.items()}
+            values = self._get_values(match)
+            columns.update(compute_aggregates(self.aggregates, match.history, values).items())
         if self.is_stale:
-            columns[STALENESS] = pd.Series(match.times - match.cutoffs, dtype=np.float32)
+            # For a row that sees no side row, the age would only identify its date.
+            has_rows = (match.history.stops > match.history.starts)[match.history.inverse_indices]
+            ages = pd.Series(match.times - match.cutoffs, dtype=np.float32)
+            columns[STALENESS] = ages.where(has_rows)
         return columns
 
     def _get_values(self, match: _Match) -> pd.DataFrame:
@@ -265,15 +267,7 @@ class _Match:
 
     @cached_property
     def history(self) -> History:
-        rows = self.distinct_rows.indices
-        cutoffs = None if self.cutoffs is None else self.cutoffs[rows]
-        return History(self.side_keys, self.side_times, self.keys[rows], cutoffs)
-
-    @cached_property
-    def distinct_rows(self) -> Any:
-        """One row for each key and cutoff, in their order, and each row's index among those."""
-        ranks = 0 if self.cutoffs is None else np.unique_inverse(self.cutoffs).inverse_indices
-        return np.unique_all(self.keys * len(self.keys) + ranks)
+        return History(self.side_keys, self.side_times, self.keys, self.cutoffs)
 
 
 @dataclass(frozen=True)

@@ -187,6 +187,27 @@ def test_aggregates_of_long_histories_equal_those_of_the_earlier_rows():
         assert actual == pytest.approx(expected, rel=1e-5)
 
 
+def test_aggregates_of_numbered_levels_include_statistics_of_their_numbers():
+    grades = np.random.default_rng(0).integers(1, 13, (80, 3))
+    marks = pd.DataFrame({"id": np.arange(80).repeat(3), "grade": grades.ravel()})
+    marks["grade"] = "grade " + marks.grade.astype(str)
+    marks["receipt"] = "R" + (marks.id * 2 + marks.index % 2).astype(str)
+    table = create_workspace(make_rows(), marks=marks).competition.table
+    assert table["grade max (marks)"].tolist() == grades.max(axis=1).tolist()
+    np.testing.assert_allclose(table["grade mean (marks)"], grades.mean(axis=1), rtol=1e-6)
+    assert "receipt max (marks)" not in table
+
+
+def test_column_that_is_equal_for_all_keys_at_each_time_gives_only_its_last_value():
+    rows, _ = make_customers()
+    dates = pd.date_range(START, periods=60, freq="W").repeat(10)
+    events = pd.DataFrame({"customer_id": [*range(10)] * 60, "at": dates, "month": dates.month})
+    events["is_refund"] = events.index == 77
+    table = create_workspace(rows, events=events).competition.table
+    assert [*table.filter(like="month")] == ["month last (events)"]
+    assert "is_refund mean (events)" in table
+
+
 def test_aggregates_do_not_depend_on_the_order_of_the_file():
     rows, events = make_customers()
     first, second = (
@@ -321,6 +342,12 @@ def test_stale_table_replaced_by_a_longer_one_gives_new_rows_its_later_rows():
     parser = stale.row_parser.replace_tables({"events.csv": events}, stale.settings)
     table = parser.parse(rows, stale.table.dtypes, stale.submission_schema, stale.settings).table
     pd.testing.assert_series_equal(table["count (events)"], fresh.table["count (events)"])
+
+
+def test_stale_table_gives_its_age_only_to_rows_that_see_a_side_row():
+    rows, events = make_drifting_customers(300)
+    table = create_workspace(rows, test_count=600, events=events).competition.table
+    assert table["days since cutoff (events)"].notna().equals(table["count (events)"] > 0)
 
 
 def test_stale_table_with_a_placeholder_date_is_detected():
