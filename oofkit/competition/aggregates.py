@@ -5,9 +5,10 @@ Floating-point sums restart with each key, so no later row affects even the roun
 """
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cached_property, lru_cache
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -23,6 +24,9 @@ MAX_WINDOW_COUNT = 3
 # A longer window holds nearly all of a history, and repeats the statistics that have no window.
 MAX_WINDOW_FRACTION = 0.8
 MIN_LEVEL_SUPPORT = 5  # A rarer level can fill no leaf of a tree.
+# With cutoffs, a rare level mostly identifies a key or a period. Hundreds of them slow every model,
+# and improved no cross-validated score of four tables.
+MAX_LEVEL_COUNT_WITH_CUTOFFS = 100
 MIN_KEYS_PER_TIME = 5  # So many keys do not agree at every time by chance.
 # Many rows may share a longer range, whose cost would then be quadratic without running values.
 MAX_DIRECT_ROWS = 256
@@ -108,6 +112,16 @@ class History:
             return self.starts
         return self._positions.searchsorted(_pair(self.keys, self.cutoffs - window))
 
+    def select(self, indices: Array, starts: Array) -> Self:
+        """Return the history of the side rows at ascending `indices`, from each row's `starts`."""
+        selected = copy(self)
+        selected.rows = self.rows[indices]
+        selected.side_keys = self.side_keys[indices]
+        selected.times = None if self.times is None else self.times[indices]
+        selected.starts = indices.searchsorted(starts)
+        selected.stops = indices.searchsorted(self.stops)
+        return selected
+
     def take(self, values: Array, indices: Array, default: Any = np.nan) -> Array:
         """Return `values` at each row's index, or `default` if that is outside the row's range."""
         is_seen = (indices >= self.starts) & (indices < self.stops)
@@ -170,7 +184,7 @@ class _Column:
             codes, levels = self.encoding
             numbers = levels.astype("str").str.extract(NUMBERED_PATTERN, expand=False)
             return np.r_[numbers.astype(float), np.nan][codes]
-        numbers = self._values.to_numpy(float, na_value=np.nan)[self._history.rows]
+        numbers = self._values.array.take(self._history.rows).to_numpy(float, na_value=np.nan)
         return np.where(np.isfinite(numbers), numbers, np.nan)
 
     @cached_property
@@ -200,7 +214,7 @@ class _Column:
         return np.r_[0, self._is_valid.cumsum()]
 
     @cached_property
-    def summands(self) -> Array:
+    def _summands(self) -> Array:
         return np.where(self._is_valid, self.numbers, 0)
 
     @cached_property
@@ -241,9 +255,9 @@ class _Column:
 
         match statistic:
             case "sum":
-                return reduce(self.summands)
+                return reduce(self._summands)
             case "mean":
-                return reduce(self.summands) / counts
+                return reduce(self._summands) / counts
             case "missing fraction":
                 return 1 - counts / (history.stops - starts)
             case "min" | "max":
@@ -273,19 +287,11 @@ class _Column:
                 return first_rows.searchsorted(history.stops) - first_rows.searchsorted(starts)
         return self._quantiles[QUANTILES[statistic]].to_numpy()
 
-    def compute_for_level(
-        self, aggregate: Aggregate, starts: Array, weights: _Column | None
-    ) -> Array:
-        """Return the count or the fraction of the rows with a level, or their sum of `weights`."""
-        history = self._history
+    def find_level(self, level: Any) -> Array:
+        """Return the indices of the history's side rows that have `level`."""
         rows, codes = self._rows_by_level
-        (code,) = self.encoding[1].get_indexer([aggregate.level])
-        rows = rows[slice(*codes.searchsorted([code, code + 1]))]
-        low, high = rows.searchsorted(starts), rows.searchsorted(history.stops)
-        if weights is None:
-            is_count = aggregate.statistic == "count"
-            return high - low if is_count else (high - low) / (history.stops - starts)
-        return _reduce_ranges(np.add, weights.summands[rows], history.side_keys[rows], low, high)
+        (code,) = self.encoding[1].get_indexer([level])
+        return rows[slice(*codes.searchsorted([code, code + 1]))]
 
 
 def compute_aggregates(
@@ -293,18 +299,22 @@ def compute_aggregates(
 ) -> dict[Aggregate, pd.Series]:
     """Return a column for each of `aggregates`: float32 numbers, or strings."""
     results = {}
-    columns: dict[str, _Column] = {}
-    # In this order, only the caches of one or two columns are in memory at a time.
+    # In the sorted order, only the caches of one column are in memory at a time.
+    get_column = lru_cache(1)(lambda name: _Column(history, values[name]))
     for aggregate in sorted(aggregates, key=lambda item: (item.category, item.column)):
-        names = filter(None, (aggregate.category, aggregate.column))
-        columns = {name: columns.get(name) or _Column(history, values[name]) for name in names}
         starts = history.get_starts(aggregate.recent_rows, aggregate.window)
         with np.errstate(invalid="ignore", divide="ignore", over="ignore"):
             if aggregate.category:
-                weights = columns.get(aggregate.column)
-                result = columns[aggregate.category].compute_for_level(aggregate, starts, weights)
+                indices = get_column(aggregate.category).find_level(aggregate.level)
+                level = history.select(indices, starts)
+                result = level.stops - level.starts
+                if aggregate.column:
+                    column = _Column(level, values[aggregate.column])
+                    result = column.compute(aggregate.statistic, level.starts)
+                elif aggregate.statistic == "fraction":
+                    result = result / (history.stops - starts)
             elif aggregate.column:
-                result = columns[aggregate.column].compute(aggregate.statistic, starts)
+                result = get_column(aggregate.column).compute(aggregate.statistic, starts)
             else:
                 result = _compute_row_statistic(aggregate.statistic, history, starts)
             if isinstance(result, np.ndarray):
@@ -348,6 +358,8 @@ def choose_aggregates(
     general = list(_list_general(history, roles, recent_counts, windows))
     # Levels get at least a quarter, since in some tables they hold all the signal.
     level_count = max(max_count - len(general), max_count // 4)
+    if history.cutoffs is not None:
+        level_count = min(level_count, MAX_LEVEL_COUNT_WITH_CUTOFFS)
     by_level = _choose_by_level(history, roles, recent_counts, level_count)
     return general[: max_count - len(by_level)] + by_level
 
@@ -429,16 +441,20 @@ def _choose_by_level(
     """Return up to `count` aggregates of single levels."""
     sums = [Aggregate("sum", number) for number in roles.numbers]
     shares = [Aggregate("fraction", recent_rows=rows) for rows in (*recent_counts[1:], 0)]
+    # A single number may be a different measurement for each level, such as a named test's result.
+    statistics = ("mean", "last") if history.times is not None else ("mean",)
+    is_single = len(sums) == 1
+    details = [replace(sums[0], statistic=name) for name in statistics] if is_single else []
     priorities = {}
     for name, counts in roles.categories.items():
         if counts.row_count.equals(counts.key_count):  # A level's sums are then its values.
             variants = sums or [Aggregate("count")]
         elif history.cutoffs is None:
-            variants = [Aggregate("count"), *shares, *sums]
+            variants = [Aggregate("count"), *details, *shares, *sums]
         else:
             # Counts and sums grow over time, so that test's are larger than any in train. The sums
             # of several numbers would mostly repeat the count.
-            variants = [*shares, Aggregate("count"), *(sums if len(sums) == 1 else ())]
+            variants = [*shares, Aggregate("count"), *details, *(sums if is_single else ())]
         # With cutoffs, the rows of one key differ in their counts.
         support = counts.key_count if history.cutoffs is None else counts.row_count
         row_counts = counts.row_count[support >= MIN_LEVEL_SUPPORT].nlargest(count)

@@ -142,6 +142,8 @@ def compute_expected(events):
         "amount missing fraction": events.amount.isna().mean(),
         "count of channel=web": (events.channel == "web").sum(),
         "amount sum of channel=shop": events.amount[events.channel == "shop"].sum(),
+        "amount mean of channel=shop": amounts[events.channel == "shop"].mean(),
+        "amount last of channel=shop": [np.nan, *amounts[events.channel == "shop"]][-1],
     }
 
 
@@ -159,7 +161,7 @@ def test_aggregates_with_cutoffs_equal_those_of_the_earlier_rows():
             "amount sum, last 30 days": seen.amount[ages <= 30].sum(),
         }
         actual = {name: table[f"{name} (events)"][index] for name in expected}
-        assert actual == pytest.approx(expected, rel=1e-5)
+        assert actual == pytest.approx(expected, rel=1e-5, nan_ok=True)
         assert table["channel last (events)"][index] == seen.channel.iloc[-1]
 
 
@@ -170,7 +172,7 @@ def test_aggregates_without_a_row_time_use_all_rows_in_time_order():
         seen = events[events.customer_id == key].sort_values("paid_at")
         expected = compute_expected(seen) | {"amount median": seen.amount.median()}
         actual = {name: table[f"{name} (events)"][index] for name in expected}
-        assert actual == pytest.approx(expected, rel=1e-5)
+        assert actual == pytest.approx(expected, rel=1e-5, nan_ok=True)
 
 
 def test_aggregates_of_long_histories_equal_those_of_the_earlier_rows():
@@ -184,7 +186,7 @@ def test_aggregates_of_long_histories_equal_those_of_the_earlier_rows():
         seen = events[(events.customer_id == row.customer_id) & (events.paid_at < row.date)]
         expected = compute_expected(seen)
         actual = {name: table[f"{name} (events)"][index] for name in expected}
-        assert actual == pytest.approx(expected, rel=1e-5)
+        assert actual == pytest.approx(expected, rel=1e-5, nan_ok=True)
 
 
 def test_aggregates_of_numbered_levels_include_statistics_of_their_numbers():
