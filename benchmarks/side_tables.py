@@ -29,11 +29,13 @@ def make_workspace(side_row_count: int, *, has_cutoffs: bool) -> Path:
     id_count = int(IDS_PER_SIDE_ROW * side_row_count)
     rows = pd.DataFrame({"customer_id": rng.permutation(id_count), "x": rng.normal(size=id_count)})
     if has_cutoffs:
-        rows["date"] = START + rng.integers(YEAR_SECONDS // 2, YEAR_SECONDS, id_count)
+        rows["date"] = START + rng.integers(YEAR_SECONDS // 2, YEAR_SECONDS, id_count).astype(
+            "m8[s]"
+        )
     rows["y"] = rng.integers(2, size=id_count)
     transactions = {
         "customer_id": rng.integers(id_count, size=side_row_count),
-        "paid_at": START + rng.integers(YEAR_SECONDS, size=side_row_count),
+        "paid_at": START + rng.integers(YEAR_SECONDS, size=side_row_count).astype("m8[s]"),
         "amount": rng.lognormal(size=side_row_count).round(2),
         "quantity": rng.poisson(3, side_row_count),
         "channel": pd.Categorical.from_codes(rng.integers(8, size=side_row_count), [*"abcdefgh"]),
