@@ -1,4 +1,4 @@
-"""The report's figures. Each is a data URL, so that no name in one can become markup."""
+"""The report's layout. Each figure is a data URL, so that no name in one can become markup."""
 
 import base64
 import io
@@ -16,8 +16,7 @@ from matplotlib.figure import Figure
 
 from oofkit.arrays import Array
 from oofkit.formatting import sanitize_text
-from oofkit.store import PredictionRecord, RecordKind
-from oofkit.submissions import Submission
+from oofkit.store import RecordKind
 
 COLORS = {
     RecordKind.MODEL: "#3b6fb6",
@@ -33,8 +32,6 @@ MAX_LABEL_LENGTH = 34
 MAX_WRAPPED_LABEL_LENGTH = 100  # The longest name of a record.
 LABEL_SUFFIX_LENGTH = 10
 MAX_HORIZONTAL_LABEL_CHARACTERS = 50
-MAX_LEGEND_FOLDS = 10
-MAX_LABELED_ITEMS = 8
 _STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",
     "svg.hashsalt": "oofkit",
@@ -58,19 +55,20 @@ def use_style() -> Iterator[None]:
         yield
 
 
-def create_axes(row_count: int = DEFAULT_ROWS) -> Axes:
+def create_axes(row_count: int = DEFAULT_ROWS, **properties: Any) -> Axes:
     """Return the axes of a new figure that is tall enough for `row_count` lines of text."""
     height_inches = MARGIN_INCHES + ROW_HEIGHT_INCHES * max(row_count, MIN_ROWS)
-    return Figure(figsize=(WIDTH_INCHES, height_inches), layout="constrained").add_subplot()
+    figure = Figure(figsize=(WIDTH_INCHES, height_inches), layout="constrained")
+    return figure.add_subplot(**properties)
 
 
-def create_row_axes(row_labels: Sequence[str]) -> Axes:
+def create_row_axes(row_labels: Sequence[str], x_label: str = "") -> Axes:
     """Return axes with one labeled row per item, from top to bottom."""
     labels = [
         textwrap.wrap(truncate_label(label, MAX_WRAPPED_LABEL_LENGTH), MAX_LABEL_LENGTH)
         for label in row_labels
     ]
-    axes = create_axes(len(labels) * max(map(len, labels), default=1))
+    axes = create_axes(len(labels) * max(map(len, labels), default=1), xlabel=x_label)
     axes.set_yticks(range(len(labels)), map("\n".join, labels))
     axes.set_ylim(len(row_labels) - 0.5, -0.5)
     axes.locator_params(axis="x", nbins=5)
@@ -92,90 +90,27 @@ def truncate_label(label: str, max_length: int = MAX_LABEL_LENGTH) -> str:
     return f"{label[: max_length - LABEL_SUFFIX_LENGTH - 1]}…{label[-LABEL_SUFFIX_LENGTH:]}"
 
 
-def plot_scores(records: Sequence[PredictionRecord]) -> str:
-    """Plot each record's cross-validated score with its standard error."""
-    axes = create_row_axes([record.name for record in records])
-    for row, record in enumerate(records):
-        error = record.cv_score.error
-        axes.errorbar(record.score, row, xerr=error, fmt="o", color=COLORS[record.kind])
-    axes.set_xlabel(records[0].cv_score.metric)
-    return to_data_url(axes)
-
-
-def plot_fold_scores(records: Sequence[PredictionRecord]) -> str:
-    """Plot one line per fold through the records' scores."""
-    axes = create_row_axes([record.name for record in records])
-    scores_by_fold = list(zip(*(record.cv_score.folds for record in records), strict=True))
-    for fold, scores in enumerate(scores_by_fold):
-        axes.plot(scores, range(len(records)), "o-", linewidth=0.6, markersize=3.5, label=str(fold))
-    if len(scores_by_fold) <= MAX_LEGEND_FOLDS:
-        axes.figure.legend(title="fold", loc="outside right upper")
-    axes.set_xlabel(records[0].cv_score.metric)
-    return to_data_url(axes)
-
-
-def plot_correlation(names: Sequence[str], matrix: Array) -> str:
-    """Plot a `(len(names), len(names))` correlation matrix as a heat map."""
-    axes = create_row_axes([f"{name} ({index})" for index, name in enumerate(names, 1)])
-    axes.figure.colorbar(axes.imshow(matrix, cmap="YlGnBu", aspect="auto"))
-    axes.set_xticks(range(len(names)), map(str, range(1, len(names) + 1)), fontsize=7)
-    return to_data_url(axes)
-
-
 def plot_confusion_matrix(labels: Sequence[str], counts: Array) -> str:
     """Plot `counts` of shape (actual, predicted), shaded by their fraction of each row."""
     fractions = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
     labels = list(map(truncate_label, labels))
     is_crowded = len(labels) * max(map(len, labels)) > MAX_HORIZONTAL_LABEL_CHARACTERS
-    axes = create_axes(DEFAULT_ROWS + len(labels) * is_crowded)
+    axes = create_axes(DEFAULT_ROWS + len(labels) * is_crowded, xlabel="predicted", ylabel="actual")
     axes.imshow(fractions, cmap="Blues", vmin=0, vmax=1.6, aspect="auto")
     for row, column in zip(*counts.nonzero(), strict=True):
         axes.text(column, row, f"{counts[row, column]:,}", ha="center", va="center", fontsize=8)
     rotation: dict[str, Any] = {"rotation": 40, "ha": "right"} if is_crowded else {}
     axes.set_xticks(range(len(labels)), labels, **rotation)
     axes.set_yticks(range(len(labels)), labels)
-    axes.set(xlabel="predicted", ylabel="actual")
-    return to_data_url(axes)
-
-
-def plot_climb_path(climb_path: Sequence[Mapping[str, float]]) -> str:
-    """Plot the members' absolute weights after each hill-climbing step, stacked."""
-    names = sorted(
-        {name for step in climb_path for name in step},
-        key=lambda name: (-climb_path[-1].get(name, 0), name),
-    )
-    weights = np.abs([[step.get(name, 0) for step in climb_path] for name in names])
-    layers = list(weights[:MAX_LABELED_ITEMS])
-    labels = list(map(truncate_label, names[:MAX_LABELED_ITEMS]))
-    if len(names) > MAX_LABELED_ITEMS:
-        layers.append(weights[MAX_LABELED_ITEMS:].sum(axis=0))
-        labels.append("others")
-    axes = create_axes()
-    bands = axes.stackplot(range(1, len(climb_path) + 1), layers, step="mid", alpha=0.9)
-    axes.figure.legend(bands, labels, loc="outside right upper")
-    axes.set(xlabel="step", ylabel="weight")
-    axes.margins(0)
     return to_data_url(axes)
 
 
 def plot_bars(
-    values: Mapping[str, float], axis_label: str, color: str = COLORS[RecordKind.MODEL]
+    values: Mapping[str, float], axis_label: str, kind: RecordKind = RecordKind.MODEL
 ) -> str:
     """Plot one horizontal bar per item of `values`."""
-    axes = create_row_axes(list(values))
-    axes.barh(range(len(values)), list(values.values()), color=color)
-    axes.set_xlabel(axis_label)
-    return to_data_url(axes)
-
-
-def plot_public_scores(submissions: Sequence[Submission]) -> str:
-    """Plot public against cross-validated scores. Every submission must have both."""
-    points = np.array([(item.cv_score, item.public) for item in submissions])
-    axes = create_axes()
-    axes.scatter(points[:, 0], points[:, 1], color=COLORS[RecordKind.ENSEMBLE])
-    for item, point in zip(submissions[:MAX_LABELED_ITEMS], points, strict=False):
-        axes.annotate(truncate_label(item.name), point, (4, 4), textcoords="offset points")
-    axes.set(xlabel="cross-validated score", ylabel="public score")
+    axes = create_row_axes(list(values), axis_label)
+    axes.barh(range(len(values)), list(values.values()), color=COLORS[kind])
     return to_data_url(axes)
 
 
