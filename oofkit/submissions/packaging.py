@@ -107,6 +107,8 @@ def list_reproduction_files(
     ]
     inputs = list_input_files(paths.root, [*map(str, input_paths), *store.recipe_files])
     inputs |= list_record_files(paths.root, records)
+    # Training downloads pretrained weights again.
+    inputs = {name: inputs[name] for name in inputs if not name.startswith(HUB_CACHE_NAME)}
     imports = _list_imports(paths.root / name for name in inputs if name.endswith(".py"))
     plan = _build_plan(trainer, records, recipe_models) | {"metric": metric, "name": record.name}
     return {
@@ -151,17 +153,26 @@ def list_record_files(root: Path, records: Iterable[PredictionRecord]) -> dict[s
 
 
 def list_input_files(root: Path, names: Iterable[str]) -> dict[str, Path | bytes]:
-    """Return the files that paths or glob patterns name. Refuse one outside the workspace."""
+    """Return the files that paths or glob patterns name. Refuse one outside the workspace.
+
+    Files from Hugging Face's cache keep its layout, under `HUB_CACHE_NAME`.
+    """
     files: dict[str, Path | bytes] = {}
     for name in names:
         matches = [name] if (root / name).is_file() else glob.glob(name, root_dir=root)  # noqa: PTH207
         for path in (root / match for match in matches):
-            if ".." in path.parts or not path.is_relative_to(root):
+            snapshot = next((p for p in path.parents if p.match("models--*/snapshots/*")), None)
+            if snapshot and path.is_file():
+                repository = snapshot.parents[1]
+                directory = f"{HUB_CACHE_NAME}/{repository.name}"
+                files[f"{directory}/{path.relative_to(repository).as_posix()}"] = path
+                files[f"{directory}/refs/main"] = snapshot.name.encode()
+            elif ".." in path.parts or not path.is_relative_to(root):
                 raise OofkitError(
                     f"Your code reads {path}, which is outside the workspace. Move the file "
                     f"into {root}, read it by a path relative to recipe.py, and retrain."
                 )
-            if path.is_file():
+            elif path.is_file():
                 files[path.relative_to(root).as_posix()] = path
     return files
 
@@ -228,23 +239,14 @@ def _list_embeddings(predictor: Predictor) -> list[TextEmbeddings]:
 
 
 def _list_weight_files(predictor: Predictor) -> dict[str, Path | bytes]:
-    """Return the pretrained weights in use. Those from Hugging Face keep its cache's layout."""
+    """Return the pretrained weights in use."""
     paths = [path for option in _list_embeddings(predictor) for path in option.fetch_files()]
     for model in predictor.models:
         if model_class := MODELS.get(model.record.method):
             # The pickle names its checkpoint, and loading it here would import the model's library.
             checkpoints = model_class.list_weight_files()
             paths += (path for path in checkpoints if path.name.encode() in model.fold_pipelines[0])
-    files: dict[str, Path | bytes] = {}
-    for path in paths:
-        if snapshot := next((p for p in path.parents if p.parent.name == "snapshots"), None):
-            repository = snapshot.parents[1]
-            directory = f"{HUB_CACHE_NAME}/{repository.name}"
-            files[f"{directory}/{path.relative_to(repository).as_posix()}"] = path
-            files[f"{directory}/refs/main"] = snapshot.name.encode()
-        else:
-            files |= list_input_files(predictor.root, [str(path.absolute())])
-    return files
+    return list_input_files(predictor.root, (str(path.absolute()) for path in paths))
 
 
 def _collect_records(

@@ -1,6 +1,7 @@
 """Exported solutions, and saved models under other versions."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -134,3 +135,28 @@ def test_load_solution_with_truncated_or_missing_file_names_it(workspace):
         load_solution("solution")
     with pytest.raises(OofkitError, match=r"has no solution\.pickle"):
         load_solution("ws")
+
+
+def test_solution_includes_the_weights_that_user_code_reads_from_the_hub_cache(
+    tables, workspace, monkeypatch
+):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    repository = Path("hub/models--owner--weights").resolve()
+    for name, content in {"refs/main": "0" * 40, f"snapshots/{'0' * 40}/factor": "3"}.items():
+        (repository / name).parent.mkdir(parents=True)
+        (repository / name).write_text(content)
+    monkeypatch.setenv("HF_HUB_CACHE", str(repository.parent))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repository.parent))
+
+    def scale(table):
+        from huggingface_hub import try_to_load_from_cache
+
+        cache_directory = os.environ.get("HF_HUB_CACHE")
+        path = try_to_load_from_cache("owner/weights", "factor", cache_directory)
+        return table.a * float(Path(path).read_text())
+
+    workspace.train("rule", features=scale)
+    workspace.export_solution("solution")
+    shutil.rmtree("hub")
+    monkeypatch.delenv("HF_HUB_CACHE")
+    np.testing.assert_allclose(load_solution("solution").predict(tables[1]).y, 3 * tables[1].a)
