@@ -108,6 +108,8 @@ class CatBoost(Booster):
         if self.options.device == "cuda":
             # On a GPU it cannot sample columns, and its default boosting type is slower.
             params = {"boosting_type": "Plain"} | params | {"task_type": "GPU", "rsm": 1}
+            if "subsample" in params:  # The default there, Bayesian, refuses it.
+                params.setdefault("bootstrap_type", "Bernoulli")
         callback = SimpleNamespace(after_iteration=lambda _: not self.end_round())
         stopping_rounds = self.get_early_stopping_rounds(learning_rate)
         self._booster = catboost.CatBoost(params).fit(
