@@ -11,7 +11,6 @@ from oofkit.arrays import Array
 from oofkit.competition import find_unvalidated_terms
 from oofkit.evaluation import Evaluator
 from oofkit.features.matrix import FeatureMatrix
-from oofkit.features.original_data import OriginalTargetMeans
 from oofkit.features.pipeline import Features
 from oofkit.features.steps import (
     FunctionStep,
@@ -24,6 +23,7 @@ from oofkit.features.steps import (
     select_columns,
     take_rows,
 )
+from oofkit.features.target_encoding import OriginalTargetMeans
 from oofkit.features.vectorizer import Vectorizer, VectorizerConfig
 
 type SharedTable = StepTable | FeatureMatrix

@@ -1,6 +1,6 @@
-"""Target encoding, cross-fitted inside the fold so that no row is encoded with its own label."""
+"""Target means of groups: cross-fitted inside the fold, or taken from the original dataset."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import islice
@@ -11,7 +11,8 @@ import pandas as pd
 
 from oofkit.arrays import Array, subsample_rows
 from oofkit.features.base import MAX_ENCODED_ELEMENTS, Encoder, FoldData
-from oofkit.features.matrix import FeatureMatrix
+from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, FeatureMatrix
+from oofkit.tasks import LearningTask
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 MAX_QUANTILE_ROWS = 20_000  # Estimates a bin's edge to under one percent.
@@ -235,3 +236,56 @@ def _estimate_smoothing(sums: Array, counts: Array, residuals: Array, weights: A
     between_variance = (sums @ sums - weighted_residuals @ weighted_residuals) / max(pair_weight, 1)
     ratio = (variance - between_variance) / max(between_variance, VARIANCE_EPSILON)
     return float(np.clip(ratio, *SMOOTHING_RANGE))
+
+
+@dataclass(frozen=True)
+class OriginalTargetMeans:
+    """For each column and value, the smoothed mean target of the original rows with that value.
+
+    It uses no label of the competition, so it is fitted once for all folds.
+    """
+
+    means_by_column: dict[Hashable, pd.DataFrame]
+
+    @classmethod
+    def fit(cls, table: pd.DataFrame, original_y: Array, targets: tuple[LearningTask, ...]) -> Self:
+        """Fit on `table`, whose last rows are the original ones.
+
+        Parameters
+        ----------
+        table : DataFrame
+            The competition's rows, followed by the original rows.
+        original_y : ndarray of shape (original_rows, targets)
+            Class indices, or values on the training scale. NaN marks a missing label.
+        targets : tuple of LearningTask
+            The schema of each column of `original_y`.
+
+        Returns
+        -------
+        OriginalTargetMeans
+        """
+        indicators = (t.encode_indicators(y) for t, y in zip(targets, original_y.T, strict=True))
+        outputs = pd.concat(map(pd.DataFrame, indicators), axis=1)
+        competition_count = len(table) - len(original_y)
+        means_by_column: dict[Hashable, pd.DataFrame] = {}
+        for name, series in table.items():
+            if len(means_by_column) * outputs.shape[1] >= MAX_ENCODED_COLUMNS:
+                break
+            codes, values = pd.factorize(series, use_na_sentinel=False)
+            original_codes = codes[competition_count:]
+            is_shared = np.isin(codes[:competition_count], original_codes).any()
+            if len(values) >= MIN_CATEGORICAL_LEVELS and is_shared:
+                groups = outputs.groupby(original_codes)
+                means = (groups.sum() + outputs.mean()) / (groups.count() + 1)
+                means.index = values[means.index]
+                means.columns = [f"original {output} by {name}" for output in outputs]
+                means_by_column[name] = means
+        return cls(means_by_column)
+
+    def transform(self, table: pd.DataFrame) -> pd.DataFrame:
+        """Look up each row's means. A value that no original row has gives NaN."""
+        frames = [
+            means.reindex(table[name]).set_axis(table.index)
+            for name, means in self.means_by_column.items()
+        ]
+        return pd.concat([table[[]], *frames], axis=1)

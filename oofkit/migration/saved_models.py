@@ -44,6 +44,7 @@ MOVED_MODULES = {
     "oofkit.features.history": "oofkit.forecasting.history",
     "oofkit.features.lags": "oofkit.forecasting.history",
     "oofkit.features.ngrams": "oofkit.features.text",
+    "oofkit.features.original_data": "oofkit.features.target_encoding",
     "oofkit.features.strings": "oofkit.features.vectorizer",
     "oofkit.features.training_target": "oofkit.tasks.labels",
     "oofkit.metrics.registry": "oofkit.metrics.base",

@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from oofkit.arrays import Array, from_logits, log_loss, squeeze_outputs
-from oofkit.features import FeatureMatrix
 from oofkit.tasks import Logistic, Quantile, Softmax, SquaredError, TrainingTarget
 
 MAX_MATRIX_CLASSES = 8
@@ -47,14 +46,6 @@ def normalize_weights(target: TrainingTarget) -> Array:
         return np.ones(len(target.y), np.float32)
     weights = target.sample_weight / target.sample_weight.mean()
     return np.maximum(weights, 1e-8).astype(np.float32)
-
-
-def predict_in_chunks(
-    predict: Callable[[FeatureMatrix], Array], X: FeatureMatrix, chunk_rows: int
-) -> Array:
-    """Apply `predict` to `chunk_rows` rows at a time, which bounds its memory."""
-    starts = range(0, max(len(X), 1), chunk_rows)
-    return np.concatenate([predict(X.take(slice(start, start + chunk_rows))) for start in starts])
 
 
 class OutputCalibrator:

@@ -1,5 +1,5 @@
-from .budget import get_default_budget as get_default_budget
-from .budget import parse_duration as parse_duration
+from .costs import get_default_budget as get_default_budget
+from .costs import parse_duration as parse_duration
 from .recipe import Plan as Plan
 from .recipe import Recipe as Recipe
 from .recipe import match_built_in_recipe as match_built_in_recipe

@@ -1,10 +1,12 @@
-"""The size of a competition, and what candidates should cost on it before any is measured."""
+"""The size of a competition, the prior costs of candidates on it, and a search's budget."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
 from oofkit.arrays import subsample_rows
 from oofkit.competition import Competition
+from oofkit.errors import OofkitError
 from oofkit.features import (
     AdditiveScores,
     AllPairs,
@@ -56,6 +58,10 @@ MAX_CHARACTER_NGRAMS = 8_000_000
 WORDS_PER_CHARACTER = 0.08  # Distinct words of a long text.
 EMBEDDING_SECONDS_PER_CHARACTER = 2.5e-5
 MAX_EMBEDDED_CHARACTERS = 600  # The encoder's token limit.
+
+SECONDS_PER_UNIT = {"h": 3600, "min": 60, "m": 60, "s": 1, "": 1}
+RELATIVE_COST_PER_MINUTE = 6  # Gives two cores about the time that the portfolio needs.
+MAX_DEFAULT_MINUTES = 30  # A longer run should be the user's decision.
 
 
 def estimate_relative_cost(row_count: float, column_count: float) -> float:
@@ -174,3 +180,24 @@ class TableProfile:
     def estimate_prediction_rows(self, spec: Candidate) -> float:
         """Return the number of training rows that cost as much as one fold's predictions."""
         return MODELS[spec.model].resources.predicted_row_cost * self.predicted_row_count
+
+
+def parse_duration(value: str | float) -> float:
+    """Return the seconds in a number, or in a duration such as "90s", "10m" or "1h30m"."""
+    text = str(value).lower().replace(" ", "")
+    terms = re.findall(r"(\d+(?:\.\d+)?)(h|min|m|s|$)", text)
+    seconds = sum(float(count) * SECONDS_PER_UNIT[unit] for count, unit in terms)
+    if "".join(count + unit for count, unit in terms) != text or seconds <= 0:
+        raise OofkitError(
+            f"time must be a positive duration such as 90s, 10m or 2h; got {value!r}."
+        )
+    return seconds
+
+
+def get_default_budget(competition: Competition) -> float:
+    """Return the default search time in seconds: 1 to 30 minutes, by the size of the table."""
+    row_count = len(competition.train_ids) + len(competition.original_y)
+    relative_cost = estimate_relative_cost(row_count, competition.table.shape[1])
+    relative_cost *= len(competition.output_names) ** OUTPUT_EXPONENT
+    minutes = round(relative_cost / RELATIVE_COST_PER_MINUTE)
+    return float(SECONDS_PER_UNIT["min"] * min(max(minutes, 1), MAX_DEFAULT_MINUTES))

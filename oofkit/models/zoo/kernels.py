@@ -13,7 +13,6 @@ from oofkit.models.numerics import (
     OutputCalibrator,
     OutputScaler,
     normalize_weights,
-    predict_in_chunks,
 )
 from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 
@@ -132,9 +131,7 @@ class KernelRidge(Model):
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        return self._calibrator.transform(
-            predict_in_chunks(self._predict_chunk, X, KERNEL_CHUNK_ROWS)
-        )
+        return self._calibrator.transform(X.map_chunks(self._predict_chunk, KERNEL_CHUNK_ROWS))
 
     def _predict_chunk(self, X: FeatureMatrix) -> Array:
         inputs = _apply_projection(self._preprocessor.transform(X, np.float32), self._projection)
@@ -483,7 +480,7 @@ class GaussianProcess(Model):
         self._unit_scale = 1 / np.sqrt(total_variance or 1)
         vector = self._optimize_hyperparameters(basis, outputs[rows], weights[rows])
         self._kernel, self._basis_weights = self._unpack_vector(vector)
-        points = predict_in_chunks(self._embed_rows, X, CHUNK_ROWS)
+        points = X.map_chunks(self._embed_rows, CHUNK_ROWS)
         covariance = self._kernel.compute_covariance
         laplace_cost = outputs.shape[1] * target.structure_row_count**3
         if self.select_objective(target) == "laplace" and laplace_cost <= MAX_LAPLACE_COST:
@@ -498,7 +495,7 @@ class GaussianProcess(Model):
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        return self._calibrator.transform(predict_in_chunks(self._predict_chunk, X, CHUNK_ROWS))
+        return self._calibrator.transform(X.map_chunks(self._predict_chunk, CHUNK_ROWS))
 
     def _predict_chunk(self, X: FeatureMatrix) -> Array:
         return self._partition.predict(

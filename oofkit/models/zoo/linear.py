@@ -20,7 +20,6 @@ from oofkit.models.numerics import (
     OutputCalibrator,
     OutputScaler,
     normalize_weights,
-    predict_in_chunks,
 )
 from oofkit.models.sklearn_adapter import predict_outputs
 from oofkit.tasks import ClassObjective, Logistic, Quantile, Softmax, SquaredError, TrainingTarget
@@ -78,9 +77,7 @@ class Ridge(Model):
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        return self._calibrator.transform(
-            predict_in_chunks(self._predict_chunk, X, RIDGE_CHUNK_ROWS)
-        )
+        return self._calibrator.transform(X.map_chunks(self._predict_chunk, RIDGE_CHUNK_ROWS))
 
     def _predict_chunk(self, X: FeatureMatrix) -> Array:
         inputs = self._preprocessor.transform(X, np.float64) - self._input_mean
@@ -154,7 +151,7 @@ class Splines(Model):
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        return predict_in_chunks(self._predict_chunk, X, SPLINE_CHUNK_ROWS) + self._offset
+        return X.map_chunks(self._predict_chunk, SPLINE_CHUNK_ROWS) + self._offset
 
     def _predict_chunk(self, X: FeatureMatrix) -> Array:
         design = self._build_design(self._preprocessor.transform(X, np.float32))

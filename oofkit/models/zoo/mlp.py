@@ -12,7 +12,7 @@ from oofkit.arrays import Array, squeeze_outputs
 from oofkit.features import FeatureMatrix, NumericPreprocessor, PiecewiseLinearEncoder
 from oofkit.models.base import Model, ResourceProfile, register_model
 from oofkit.models.boosting import LARGE_TABLE_ROWS
-from oofkit.models.numerics import OutputScaler, predict_in_chunks
+from oofkit.models.numerics import OutputScaler
 from oofkit.tasks import ClassObjective, Quantile, SquaredError, TrainingTarget
 from oofkit.tasks.labels import INNER_FOLD_COUNT, VALIDATED_INNER_FOLD_COUNT
 
@@ -208,7 +208,7 @@ class MLP(Model):
 
     @override
     def predict(self, X: FeatureMatrix) -> Array:
-        outputs = predict_in_chunks(self._predict_chunk, X, CHUNK_ROWS).astype(np.float64)
+        outputs = X.map_chunks(self._predict_chunk, CHUNK_ROWS).astype(np.float64)
         if self._scaler:
             outputs = self._scaler.inverse_transform(outputs)
         return squeeze_outputs(outputs)
