@@ -173,7 +173,7 @@ def to_ordinals(column: pd.Series) -> Array | None:
         return column.to_numpy(float, na_value=np.nan)
     if column.dtype.kind != "O":
         return None
-    templates = {re.sub(r"\d+", "0", str(cell)) for cell in column.iloc[:PREVIEW_ROWS].dropna()}
+    templates = {parsers.mask_digits(str(cell)) for cell in column.iloc[:PREVIEW_ROWS].dropna()}
     if len(templates) != 1 or templates.pop().count("0") not in (1, 2):
         return None
     codes, distinct = pd.factorize(column, use_na_sentinel=False)

@@ -228,9 +228,14 @@ class Settings(_StrictModel):
         return list(dict.fromkeys(name for join in self.join for name in join.filenames))
 
     @property
+    def fold_column(self) -> str | None:
+        """The column that holds the folds' groups, times or strata."""
+        return self.folds.column if self.folds else None
+
+    @property
     def train_columns(self) -> list[str]:
         """The columns that are read from train even if test lacks them."""
-        return [name for name in (self.weight, self.folds and self.folds.column) if name]
+        return [name for name in (self.weight, self.fold_column) if name]
 
     @model_validator(mode="after")
     def _reject_conflicts(self) -> Self:

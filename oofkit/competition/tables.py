@@ -24,13 +24,14 @@ from oofkit.competition.readers import (
     UNNAMED_COLUMN,
     ColumnType,
     FrameTable,
+    NumberType,
     SourceTable,
     TableFile,
     build_typed_frame,
     read_source_table,
     resolve_column_name,
+    resolve_column_names,
 )
-from oofkit.competition.readers.column_types import NumberType
 from oofkit.competition.settings import JoinSettings, Settings
 from oofkit.competition.submission_schema import SubmissionSchema
 from oofkit.competition.times import append_date, list_date_parts
@@ -118,20 +119,14 @@ class RowParser:
         ):
             file = split_ids(file, id_names, settings.id_separator)
         file = file.with_unnamed_column() if UNNAMED_COLUMN in id_names else file
-        time_name = settings.folds.column if settings.folds else None
         used_names = {
             *dtypes.index,
-            *list_date_parts(time_name, self.column_types),
+            *list_date_parts(settings.fold_column, self.column_types),
             *(key for side in self.side_tables for key in side.key_names),
         }
         columns = [name for name in self.column_types if name in used_names]
-        file_columns = set(file.columns)
-        missing_names = [
-            name
-            for name in dict.fromkeys([*id_names, *columns])
-            if not resolve_column_name(name, file_columns)
-        ]
-        if missing_names:
+        file_columns = resolve_column_names([*id_names, *columns], file)
+        if missing_names := [name for name in file_columns if not file_columns[name]]:
             raise OofkitError(
                 f"{file.name} lacks the column {format_list(missing_names, 10)}. New rows need "
                 f"the columns of {settings.test}."
@@ -149,9 +144,8 @@ class RowParser:
             logger.warning("%s", note)
         for side_table in self.side_tables:
             frame = side_table.join(frame, side_files)
-        frame = append_date(frame, time_name)
+        frame = append_date(frame, settings.fold_column)
         row_count = len(source_table.table)
-        _validate_row_count(frame, row_count, file.name)
         if id_names:
             ids = concatenate_ids(
                 list(map(source_table.get_column, id_names)), settings.id_separator
@@ -221,10 +215,7 @@ def build_table(
         notes.append(
             f"Not used: {format_list(n for n in reasons if reasons[n] == reason)}: {reason}."
         )
-    _validate_row_count(rows.table, row_count, " and ".join(source.file.name for source in sources))
-    rows = replace(
-        rows, table=append_date(rows.table, settings.folds.column if settings.folds else None)
-    )
+    rows = replace(rows, table=append_date(rows.table, settings.fold_column))
     return JoinedTable(rows, joins, RowParser(typed.column_types, side_tables, files), notes)
 
 
@@ -261,10 +252,8 @@ def _open_source(
     source: pd.DataFrame | Path, settings: Settings, side_name: str | None = None
 ) -> TableFile:
     if isinstance(source, pd.DataFrame):
-        return (
-            FrameTable(source, f"the DataFrame for {side_name}")
-            if side_name
-            else FrameTable(source)
+        return FrameTable(
+            source, f"the DataFrame for {side_name}" if side_name else "the DataFrame"
         )
     if not source.is_file():
         raise OofkitError(
@@ -282,12 +271,3 @@ def _read_labels(file: TableFile, names: Sequence[str]) -> np.ndarray | None:
     for note in chain(*typed.column_notes.values()):
         logger.warning("%s", note)
     return typed.frame[list(names)].to_numpy(float, na_value=np.nan)
-
-
-def _validate_row_count(frame: pd.DataFrame, expected_count: int, filenames: str) -> None:
-    """Labels and ids are aligned by position, so typing and joining must conserve the rows."""
-    if len(frame) != expected_count:
-        raise OofkitError(
-            f"Typing and joining turned the {expected_count:,} rows of {filenames} into "
-            f"{len(frame):,}. Check the files and the `join` setting."
-        )

@@ -601,7 +601,7 @@ class LabelColumn:
 
     def validate_order(self) -> None:
         """Raise unless the order of the classes is numeric or declared."""
-        if self.classes and not self._declared_classes and _parse_numbers(self._cells) is None:
+        if not self._declared_classes and _parse_numbers(self._cells) is None:
             raise OofkitError(
                 f"{self._metric.name} needs the order of {self.location}. List its classes in "
                 f"{SETTINGS_FILENAME}."

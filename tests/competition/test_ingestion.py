@@ -99,7 +99,13 @@ def test_ingest_with_different_namesakes_fails_and_copies_nothing(namesake):
 
 @pytest.mark.parametrize(
     ("members", "message"),
-    [({"image.png": b""}, "holds no CSV"), ({"train.7z": b"truncated"}, "corrupt archive")],
+    [
+        ({"image.png": b""}, "holds no CSV"),
+        *(
+            ({f"train.csv.{suffix}": b"truncated"}, "corrupt archive")
+            for suffix in ("7z", "gz", "bz2", "xz", "tar")
+        ),
+    ],
 )
 def test_ingest_without_a_readable_table_fails(members, message):
     with pytest.raises(OofkitError, match=message):

@@ -9,10 +9,6 @@ from .column_types import ColumnCells as ColumnCells
 from .column_types import ColumnType as ColumnType
 from .column_types import NumberType as NumberType
 from .column_types import build_typed_frame as build_typed_frame
-from .parsers import MISSING_VALUE_MARKERS as MISSING_VALUE_MARKERS
-from .parsers import merge_case_variants as merge_case_variants
-from .parsers import normalize_strings as normalize_strings
-from .parsers import parse_integers as parse_integers
 from .table_file import UNNAMED_COLUMN as UNNAMED_COLUMN
 from .table_file import FrameTable as FrameTable
 from .table_file import SourceTable as SourceTable

@@ -46,7 +46,7 @@ COMPRESSED_SUFFIXES = (*ARCHIVE_SUFFIXES, *_OPENER_BY_SUFFIX)
 _SUPPORTED_SUFFIXES = (*TABLE_SUFFIXES, *COMPRESSED_SUFFIXES)
 _CORRUPT_ARCHIVE_ERRORS = (
     zipfile.BadZipFile,
-    gzip.BadGzipFile,
+    OSError,  # gzip and bz2 raise it without an error number.
     tarfile.TarError,
     lzma.LZMAError,
     zlib.error,
@@ -138,6 +138,8 @@ def extract_tables(
         with path.open("rb") as file:
             return list(_iterate_tables(member_path, file, output_directory, 0))
     except _CORRUPT_ARCHIVE_ERRORS as error:
+        if isinstance(error, OSError) and error.errno:
+            raise
         raise OofkitError(
             f"{path.name} is a corrupt archive ({error}). Download it again."
         ) from None

@@ -26,8 +26,9 @@ SAMPLE_SIZE = 200  # Bounds the cost of ruling out a type.
 
 # One mistyped cell must not decide what every `1,234` in a column means.
 MIN_DECIMAL_EVIDENCE_FRACTION = 0.05
+# Databases write the years 1 and 9999 in place of a missing date.
 MIN_REAL_DATE = datetime(2, 1, 1)
-MAX_REAL_DATE = datetime(9998, 12, 31)
+MAX_REAL_DATE = datetime(9999, 1, 1)
 MAX_LISTED_VALUES = 3
 MAX_LISTED_CHARACTERS = 30
 
@@ -121,7 +122,7 @@ class ColumnCells:
     @cached_property
     def date_fields(self) -> dates.DateFields:
         """The values as calendar fields."""
-        return dates.DateFields.from_tokens(self.tokens)
+        return dates.DateFields(self.tokens)
 
     def expand_to_rows(self, values: pa.Array) -> pa.ChunkedArray:
         """Return, for each cell, the element of `values` that belongs to its distinct value."""
@@ -293,10 +294,11 @@ class DateType(ColumnType):
     def accepts_native(self, cells: ColumnCells) -> bool:
         if cells.is_empty or not _is_date(cells.column.type):
             return cells.is_empty
-        # The text of a placeholder date is needed for its note.
-        column = cells.column.cast(self.data_type, safe=False)
-        is_placeholder = pc.or_(pc.less(column, MIN_REAL_DATE), pc.greater(column, MAX_REAL_DATE))
-        return not pc.any(is_placeholder).as_py()
+        # A column with placeholder dates is read as text, which their note quotes.
+        bounds = pa.array(pc.min_max(cells.column).values()).cast(self.data_type, safe=False)
+        return pc.all(
+            pc.and_(pc.greater(bounds, MIN_REAL_DATE), pc.less(bounds, MAX_REAL_DATE))
+        ).as_py()
 
     @override
     def convert_cells(

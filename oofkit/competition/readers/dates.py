@@ -1,7 +1,5 @@
 """Parse the ordinary spellings of dates, in local time. Callers pass distinct values."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -85,15 +83,10 @@ def match_dates(tokens: pa.Array) -> np.ndarray:
     return match_pattern(tokens, _ANY_PATTERN) if mask.any() else mask
 
 
-@dataclass(frozen=True)
 class DateFields:
     """The calendar fields of date strings, with one row per string and NaN for an absent field."""
 
-    tokens: pa.Array
-    fields: pd.DataFrame
-
-    @classmethod
-    def from_tokens(cls, tokens: pa.Array) -> DateFields:
+    def __init__(self, tokens: pa.Array) -> None:
         """Split lower-case tokens by the first pattern that each matches."""
         columns = {name: np.full(len(tokens), np.nan) for name in _NUMERIC_FIELDS}
         times = np.zeros(len(tokens), "timedelta64[us]")
@@ -114,7 +107,8 @@ class DateFields:
                     numbers = pc.if_else(pc.equal(values, ""), None, values).cast(pa.float64())
                     columns[field.name][indices[is_match]] = np.asarray(numbers)
             indices = indices[~is_match]
-        return cls(tokens, pd.DataFrame(columns).assign(time=times))
+        self.tokens = tokens
+        self.fields = pd.DataFrame(columns).assign(time=times)
 
     @property
     def has_only_month_and_number(self) -> bool:
@@ -216,7 +210,7 @@ def parse_dates(values: pa.Array, date_order: str | None, location: str) -> pa.A
     tokens = mask_missing_markers(values)
     if not 0 < match_dates(tokens).sum() == len(tokens) - tokens.null_count:
         return None
-    fields = DateFields.from_tokens(tokens)
+    fields = DateFields(tokens)
     order = fields.infer_order() or date_order
     fields.validate_order(order, location)
     timestamps = fields.to_timestamps(order, choose_max_year(fields.get_abbreviated_years(order)))
