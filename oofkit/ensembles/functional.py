@@ -33,7 +33,7 @@ def create_evaluator(
 ) -> Evaluator:
     """Validate the arguments and return their evaluator. Without `folds` there is one fold."""
     metric = find_metric(metric)
-    labels = np.asarray(y)
+    labels = np.asarray(_move_to_host(y))
     if not labels.size or not 1 <= labels.ndim <= MATRIX_NDIM:
         raise OofkitError(f"y must have shape (rows,) or (rows, targets); got {labels.shape}.")
     if _has_missing_values(labels):
@@ -60,10 +60,10 @@ def create_evaluator(
             )
     fold_ids: Array = np.zeros(row_count, np.int8)
     if folds is not None:
-        fold_ids = np.unique_inverse(np.asarray(folds)).inverse_indices
+        fold_ids = np.unique_inverse(np.asarray(_move_to_host(folds))).inverse_indices
         if not fold_ids.any():
             raise OofkitError("folds must hold at least two folds; got one.")
-    weights = None if sample_weight is None else np.asarray(sample_weight, float)
+    weights = None if sample_weight is None else np.asarray(_move_to_host(sample_weight), float)
     if weights is not None and not (weights.min() >= 0 and 0 < weights.sum() < np.inf):
         raise OofkitError(
             "sample_weight must be finite, non-negative and not all zero; "
@@ -74,6 +74,12 @@ def create_evaluator(
     )
     evaluator.validate()
     return evaluator
+
+
+def _move_to_host(values: Any) -> Any:
+    """Copy a CuPy array or a CUDA tensor, which `np.asarray` refuses, from its device."""
+    is_on_device = hasattr(values, "__cuda_array_interface__") and hasattr(values, "__dlpack__")
+    return np.from_dlpack(values, device="cpu") if is_on_device else values
 
 
 def _has_missing_values(labels: Array) -> bool:
@@ -103,7 +109,7 @@ def create_members(
     is_binary = output_count == 1 and evaluator.targets[0].has_positive_class
     arrays: dict[str, Array] = {}
     for name, values in predictions.items():
-        array = np.asarray(values)
+        array = np.asarray(_move_to_host(values))
         if name in arrays:
             raise OofkitError(f"Two prediction sets are named {name!r}. Rename one.")
         if array.dtype.kind not in "biuf" or not array.size or not array.ndim:
@@ -124,7 +130,7 @@ def create_members(
         for name, bounds in ranges.items():
             target.objective.validate_range(name, *bounds)
     try:
-        X = None if features is None else np.asarray(features, np.float32)
+        X = None if features is None else np.asarray(_move_to_host(features), np.float32)
     except ValueError, TypeError:
         raise OofkitError("features must be numeric. Encode string columns first.") from None
     if X is not None and (X.ndim != MATRIX_NDIM or len(X) != row_count):

@@ -8,7 +8,7 @@ import pytest
 from prediction_data import make_members
 from scipy.special import logit
 
-from oofkit import OofkitError, blend, hill_climb, xgboost_stack
+from oofkit import OofkitError, blend, hill_climb, linear_stack, xgboost_stack
 
 PROBABILITIES = [0.2, 0.7, 0.4, 0.9]
 LABELS = [0, 1, 0, 1]
@@ -86,3 +86,31 @@ def test_blend_weights_and_test_members_are_validated():
         fit_blend(weights={"a": 0})
     with pytest.raises(OofkitError, match="no predictions for b"):
         fit_blend().predict({"a": PROBABILITIES})
+
+
+class DeviceArray:
+    """Like a CuPy array, it converts to NumPy only through an explicit copy to the host."""
+
+    __cuda_array_interface__ = None
+
+    def __init__(self, values):
+        self.values = values
+        self.shape = values.shape
+
+    def __array__(self, *_, **__):
+        raise TypeError("Implicit conversion to a NumPy array is not allowed.")
+
+    def __dlpack__(self, *, dl_device, **options):
+        assert dl_device == self.values.__dlpack_device__()
+        return self.values.__dlpack__(**options)
+
+
+def test_linear_stack_copies_device_arrays_to_the_host():
+    y, first, second = np.random.default_rng(0).normal(size=(3, 60))
+
+    def fit_weights(convert):
+        members = {"a": convert(y + first), "b": convert(y + second)}
+        options = {"folds": convert(np.arange(60) % 3), "sample_weight": convert(np.ones(60))}
+        return linear_stack(members, convert(y), metric="rmse", **options).weights
+
+    assert fit_weights(DeviceArray) == fit_weights(np.asarray)
