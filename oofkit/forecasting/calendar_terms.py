@@ -15,6 +15,19 @@ FOURIER_ORDER = 2  # The phase itself is also a feature, and gives the finer sha
 MAX_HOLIDAY_DISTANCE_DAYS = 10  # Covers the week around a holiday, and the next weekend.
 MAX_COUNTRY_COUNT = 250  # ISO 3166 has 249 codes.
 MIN_COUNTRY_FRACTION = 0.6  # A clear majority, since some names have other spellings.
+# Common English names that the `holidays` registry lacks.
+COUNTRY_ALIASES = {
+    "Czech Republic": "CZ",
+    "Côte d'Ivoire": "CI",
+    "Cote d'Ivoire": "CI",
+    "England": "GB",
+    "Great Britain": "GB",
+    "Republic of Korea": "KR",
+    "Russian Federation": "RU",
+    "Türkiye": "TR",
+    "Turkiye": "TR",
+    "United States of America": "US",
+}
 WEEK_SECONDS = 7 * DAY_SECONDS
 YEAR_DAYS = 365
 _LEAP_DAY = 60
@@ -155,7 +168,8 @@ def _load_country_codes() -> dict[str, str]:
     """Return the ISO code of each normalized country name, alias and code."""
     from holidays.registry import COUNTRIES
 
-    return {normalize_name(name): names[1] for names in COUNTRIES.values() for name in names}
+    codes = {name: names[1] for names in COUNTRIES.values() for name in names} | COUNTRY_ALIASES
+    return {normalize_name(name): code for name, code in codes.items()}
 
 
 def _holds_countries(column: pd.Series) -> bool:

@@ -121,7 +121,9 @@ def test_forecast_of_irregular_series_beats_constant(kind):
 
 def test_forecast_with_country_column_follows_a_moving_holiday():
     table = make_panel(step_count=1600).query("item == 1")
-    table["shop"] = table.shop.map({"north": "Norway", "south": "Spain", "west": "Germany"})
+    table["shop"] = table.shop.map(
+        {"north": "Norway", "south": "England", "west": "Czech Republic"}
+    )
     good_fridays = ["2019-04-19", "2020-04-10", "2021-04-02", "2022-04-15", "2023-04-07"]
     is_holiday = table.date.isin(pd.to_datetime(good_fridays))
     table["y"] = table.y / 1.006 ** (table.id // 6) * (1 + is_holiday)
