@@ -54,6 +54,12 @@ class EnsembleObjective:
         self.target = target
         self.allows_negative = allows_negative
         self.needs_clipping = allows_negative and matrix.contains_probabilities(target)
+        # Under time folds a rank metric is the mean over the folds, so the levels do not count.
+        self._periods: list[Array] = []
+        if (plan := matrix.cv_plan) and plan.is_time_ordered and target.metric.is_rank_based:
+            self._periods = [split.validation_indices for split in plan]
+            row_weights = target.compute_training_weights()
+            self._period_weights = np.array([row_weights[rows].sum() for rows in self._periods])
         # One rule serves every step, because a refit per step would cost a hundred times more.
         self._decision_rule: DecisionRule = np.asarray
         if target.metric.rule_fitter is not None:
@@ -68,8 +74,21 @@ class EnsembleObjective:
             target = target.take(rows)
             weighted_sum = weighted_sum[rows]
         predictions = self.matrix.link.invert(weighted_sum, needs_clipping=self.needs_clipping)
+        if self._periods and rows is None:
+            scores = np.array(target.score_subsets(predictions, self._periods))
+            return -float(np.nansum(scores * self._period_weights)) / len(predictions)
         loss = target.compute_loss(self._decision_rule(predictions))
         return np.inf if np.isnan(loss) else loss
+
+    def compute_derivatives(self, function: DerivativeFunction, margin: Array) -> Sequence[Array]:
+        """Return the gradient and the Hessian that `function` gives, within each period if any."""
+        if not self._periods:
+            return function(self.target.y, margin, self.target.sample_weight)
+        gradient, hessian = np.empty_like(margin), np.empty_like(margin)
+        for rows in self._periods:
+            period = self.target.take(rows)
+            gradient[rows], hessian[rows] = function(period.y, margin[rows], period.sample_weight)
+        return gradient, hessian
 
     def evaluate_weights(self, weights: Array) -> float:
         """Return the loss of the sum with `(members,)` weights."""
@@ -287,14 +306,13 @@ class QuadraticStepEvaluator:
         """Rebuild the quadratic model around `weights`, and return their weighted sum."""
         matrix = self.objective.matrix
         weighted_sum = matrix.compute_weighted_sum(weights)
-        target = self.objective.target
-        gradient, hessian_diagonal = self._derivatives(target.y, weighted_sum, target.sample_weight)
+        gradient, diagonal = self.objective.compute_derivatives(self._derivatives, weighted_sum)
         gradient = gradient.astype(weighted_sum.dtype, copy=False).ravel()
         sample_values = self._sample_values.reshape(len(matrix), -1)
         sample_sum = weighted_sum[self._sample_rows].ravel()
-        row_scales = np.sqrt(hessian_diagonal[self._sample_rows].ravel(), dtype=weighted_sum.dtype)
+        row_scales = np.sqrt(diagonal[self._sample_rows].ravel(), dtype=weighted_sum.dtype)
         basis = gradient if self._is_exact else self._make_invariant_basis(sample_sum, row_scales)
-        needs_scaling = not self._is_exact or target.sample_weight is not None
+        needs_scaling = not self._is_exact or self.objective.target.sample_weight is not None
 
         def compute_chunk_products(chunk: slice) -> Array:
             # Differences from the sum retain the digits that distinguish similar members.
@@ -371,6 +389,7 @@ class HillClimbing(Ensembler):
     """
 
     name = "climb"
+    version = 2
     steps: int = 100
     negative: bool = False
     stop_early: bool = False

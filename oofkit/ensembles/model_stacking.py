@@ -1,7 +1,7 @@
 """XGBoost or any scikit-learn estimator as a level-2 model, on members and optional features."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, override
 
 import numpy as np
@@ -17,11 +17,16 @@ from oofkit.ensembles.prediction_matrix import (
 )
 from oofkit.errors import OofkitError, import_booster, wrap_user_errors
 from oofkit.evaluation import CVPlan
-from oofkit.metrics import ScoringTarget
+from oofkit.metrics import METRICS, ScoringTarget
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError
 from oofkit.tasks.labels import INNER_FOLD_COUNT
 
 MAX_MEMBER_COLUMNS = 24  # The members are nearly collinear, so more add only time.
+# Up to this class count each class has its own trees, on all classes of two members or more.
+MAX_SEPARATE_CLASSES = MAX_MEMBER_COLUMNS // 2
+RESCORED_CLASS_COUNT = (
+    4  # Each costs one more row. The less probable classes seldom hold the label.
+)
 MAX_ROUNDS = 500  # Early stopping ends a fit long before.
 EARLY_STOPPING_ROUNDS = 10  # Boosting starts near the optimum, so a gain shows at once.
 VALIDATION_INNER_FOLDS = 2
@@ -83,6 +88,38 @@ class FittedXGBoostStack:
         return predictions + self.offset if predictions.ndim == 1 else normalize_rows(predictions)
 
 
+@dataclass(frozen=True)
+class FittedPairStack(FittedXGBoostStack):
+    """For many classes: `booster` is one binary stack that rescores pairs of a row and a class.
+
+    One tree per class on one column per class would take time quadratic in the class count.
+    """
+
+    base_stack: WeightedSum
+
+    def build_pairs(self, members: LinkedPredictions) -> tuple[PredictionMatrix, Array, Array]:
+        """Return the pairs of each row's most probable classes, those classes, and probabilities.
+
+        The pairs' first member is the logit of `base_stack`, and their first feature is the class.
+        """
+        probabilities = self.base_stack.predict(members)
+        classes = probabilities.argpartition(-RESCORED_CLASS_COUNT)[:, -RESCORED_CLASS_COUNT:]
+        rows = np.arange(len(classes)).repeat(RESCORED_CLASS_COUNT)
+        cells = (rows, classes.ravel())
+        values = [members.link.transform(probabilities[cells], 0)]
+        values += [members.get_member(index)[cells] for index in self.column_indices]
+        features = [] if members.features is None else [members.features[rows]]
+        X = np.column_stack([classes.ravel().astype(np.float32), *features])
+        return PredictionMatrix(np.array(values), members.link, X), classes, probabilities
+
+    @override
+    def predict(self, members: LinkedPredictions) -> Array:
+        pairs, classes, probabilities = self.build_pairs(members)
+        rescored = self.booster.predict(pairs).reshape(classes.shape)
+        np.put_along_axis(probabilities, classes, rescored, axis=1)
+        return normalize_rows(probabilities)
+
+
 @register_ensembler
 @dataclass(frozen=True, kw_only=True)
 class XGBoostStack(Ensembler):
@@ -93,6 +130,7 @@ class XGBoostStack(Ensembler):
     """
 
     name = "stack"
+    version = 2
     rounds: int | None = None
     params: Mapping[str, Any] | None = None
 
@@ -106,64 +144,72 @@ class XGBoostStack(Ensembler):
 
     @override
     def fit(self, matrix: PredictionMatrix, target: ScoringTarget) -> FittedXGBoostStack:
-        offset = compute_large_offset(target.y)
-        params = {"seed": 0, "verbosity": 0, "nthread": _get_thread_count(matrix.row_count)}
-        params |= target.objective.select(OBJECTIVE_PARAMS, "The XGBoost stack")(target.objective)
-        if self.rounds is None:
-            return self._fit_from_linear_stack(matrix, target, offset, params)
-        return self._fit_fixed_rounds(matrix, target, offset, params)
+        if self.rounds:
+            return self._fit_fixed_rounds(matrix, target, self.rounds)
+        base_stack = StackObjective.create(matrix, target).minimize()
+        member_order = np.argsort(-abs(base_stack.weights), kind="stable")
+        if matrix.output_count <= MAX_SEPARATE_CLASSES:
+            column_indices = member_order[: MAX_MEMBER_COLUMNS // matrix.output_count]
+            is_validation = _make_validation_mask(matrix)
+            return self._boost_stack(base_stack, column_indices, matrix, target, is_validation)
+        column_indices = member_order[: MAX_MEMBER_COLUMNS // RESCORED_CLASS_COUNT]
+        stack = FittedPairStack(base_stack.weights, column_indices, 0.0, base_stack, None)
+        pairs, classes, _ = stack.build_pairs(matrix)
+        y = (classes == target.y[:, None]).ravel().astype(np.intp)
+        weights = target.compute_training_weights().repeat(RESCORED_CLASS_COUNT)
+        booster = self._boost_stack(
+            WeightedSum(np.eye(len(pairs))[0]),
+            np.arange(len(pairs)),
+            pairs,
+            ScoringTarget(y, weights, Logistic(), metric=METRICS["logloss"]),
+            _make_validation_mask(matrix).repeat(RESCORED_CLASS_COUNT),
+        )
+        return replace(stack, booster=booster)
 
     def _fit_fixed_rounds(
-        self, matrix: PredictionMatrix, target: ScoringTarget, offset: float, params: dict[str, Any]
+        self, matrix: PredictionMatrix, target: ScoringTarget, rounds: int
     ) -> FittedXGBoostStack:
-        xgboost = import_booster("xgboost")
-
+        offset = compute_large_offset(target.y)
         column_indices = np.arange(len(matrix))
         X = _build_inputs(matrix, column_indices, offset)
-        data = xgboost.DMatrix(
-            X,
-            target.y_true - offset,
-            weight=target.compute_training_weights(),
-            nthread=params["nthread"],
-        )
-        booster = xgboost.train(params | dict(self.params or {}), data, self.rounds or 0)
+        data = _create_dmatrix(X, target.y - offset, target.compute_training_weights())
+        booster = import_booster("xgboost").train(self._get_params(target, {}), data, rounds)
         gains = np.zeros(X.shape[1])
         for column_name, gain in booster.get_score(importance_type="total_gain").items():
             gains[int(column_name.removeprefix("f"))] = np.sum(gain)
         gains = gains[: len(matrix) * matrix.output_count].reshape(len(matrix), -1).sum(axis=1)
         return FittedXGBoostStack(gains / (gains.sum() or 1), column_indices, offset, None, booster)
 
-    def _fit_from_linear_stack(
-        self, matrix: PredictionMatrix, target: ScoringTarget, offset: float, params: dict[str, Any]
+    def _boost_stack(
+        self,
+        base_stack: WeightedSum,
+        column_indices: Array,
+        matrix: PredictionMatrix,
+        target: ScoringTarget,
+        is_validation: Array,
     ) -> FittedXGBoostStack:
         xgboost = import_booster("xgboost")
 
-        base_stack = StackObjective.create(matrix, target).minimize()
-        member_count = max(MAX_MEMBER_COLUMNS // matrix.output_count, 2)
-        column_indices = np.argsort(-abs(base_stack.weights), kind="stable")[:member_count]
+        offset = compute_large_offset(target.y)
         X = _build_inputs(matrix, column_indices, offset)
-        base_margin = base_stack.compute_margin(matrix) - offset
-        y = target.y_true - offset
         weights = target.compute_training_weights()
         fold_effects = FoldEffects.estimate(matrix, weights)
         fold_effects.correct_columns(X, column_indices)
-        base_margin = fold_effects.correct_margin(base_margin, base_stack.weights)
-        is_validation = _make_validation_mask(matrix)
+        margin = base_stack.compute_margin(matrix) - offset
+        arrays = (
+            X,
+            target.y - offset,
+            weights,
+            fold_effects.correct_margin(margin, base_stack.weights),
+        )
         # A table of a few rows can leave one side empty, which XGBoost refuses.
         masks = [mask | ~weights[mask].any() for mask in (~is_validation, is_validation)]
         train_data, validation_data = (
-            xgboost.DMatrix(
-                X[rows],
-                y[rows],
-                weight=weights[rows],
-                base_margin=base_margin[rows],
-                nthread=params["nthread"],
-            )
-            for rows in masks
+            _create_dmatrix(*(a[rows] for a in arrays)) for rows in masks
         )
-        params |= DEFAULT_PARAMS | (LARGE_TABLE_PARAMS if len(y) > LARGE_TABLE_ROWS else {})
+        defaults = DEFAULT_PARAMS | (LARGE_TABLE_PARAMS if len(X) > LARGE_TABLE_ROWS else {})
         booster = xgboost.train(
-            params | dict(self.params or {}),
+            self._get_params(target, defaults),
             train_data,
             MAX_ROUNDS,
             evals=[(validation_data, "validation")],
@@ -173,6 +219,17 @@ class XGBoostStack(Ensembler):
             verbose_eval=False,
         )
         return FittedXGBoostStack(base_stack.weights, column_indices, offset, base_stack, booster)
+
+    def _get_params(self, target: ScoringTarget, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        params = {"seed": 0, "verbosity": 0, "nthread": _get_thread_count(len(target.y))}
+        params |= target.objective.select(OBJECTIVE_PARAMS, "The XGBoost stack")(target.objective)
+        return {**params, **defaults, **(self.params or {})}
+
+
+def _create_dmatrix(X: Array, y: Array, weights: Array, margin: Array | None = None) -> Any:
+    return import_booster("xgboost").DMatrix(
+        X, y, weight=weights, base_margin=margin, nthread=_get_thread_count(len(X))
+    )
 
 
 def _get_thread_count(row_count: int) -> int:

@@ -5,12 +5,13 @@ from functools import partial
 import numpy as np
 import pandas as pd
 import pytest
-from prediction_data import make_members, make_scoring_target
+from prediction_data import make_evaluator, make_members, make_scoring_target, make_time_plan
 from scipy.special import expit, logit
 from scipy.stats import rankdata
 from sklearn.metrics import max_error
 
 from oofkit import blend, custom_metric, hill_climb
+from oofkit.ensembles import HillClimbing, Members, fit_ensemble
 from oofkit.metrics import METRICS
 
 CASES = [
@@ -159,3 +160,15 @@ def test_held_out_gram_reduction_equals_separate_fits(metric, negative):
         expected[~is_train] = ensemble.predict(oof[~is_train])
     score = fit_rows(oof, y, sample_weight=weights, folds=folds).held_out.value
     assert score == pytest.approx(METRICS[metric].function(y, expected, weights), rel=1e-9)
+
+
+@pytest.mark.parametrize("row_count", [1000, 50_000])
+def test_hill_climb_time_folds_ignore_a_member_that_only_tracks_the_drift(row_count):
+    rng = np.random.default_rng(0)
+    plan = make_time_plan(row_count)
+    signal, level = rng.normal(size=row_count), plan.fold_ids[0] - 1.5
+    y = rng.random(row_count) < expit(signal + level)
+    arrays = expit([signal, level + rng.normal(size=row_count)])[:, :, None]
+    members = Members(2, arrays.__getitem__)
+    fitted = fit_ensemble(HillClimbing(steps=10), members, make_evaluator("auc", y, plan))
+    assert fitted.weights[0] > 0.75

@@ -80,6 +80,24 @@ def test_xgboost_stack_balanced_metric_finds_the_prior_shift():
     assert score.value == pytest.approx(optimal_loss, rel=0.03)
 
 
+def test_xgboost_stack_many_classes_learns_from_features():
+    rng = np.random.default_rng(0)
+    logits = 2.5 * rng.normal(size=(3000, 30))
+    y = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+    features = rng.integers(2, size=(3000, 1))
+    oof = {
+        name: softmax(rng.normal(logits, np.where(features == index, 0.5, 3)), axis=1)
+        for index, name in enumerate("ab")
+    }
+    options = {"metric": "logloss", "folds": np.arange(3000) % 2}
+    ensemble = xgboost_stack(oof, y, features=features, **options)
+    assert ensemble.held_out.compare(linear_stack(oof, y, **options).held_out).is_significant
+    probabilities = ensemble.predict(oof, features=features)
+    assert probabilities.sum(axis=1) == pytest.approx(1)
+    first_rows = {name: values[:1] for name, values in oof.items()}
+    assert ensemble.predict(first_rows, features=features[:1]) == pytest.approx(probabilities[:1])
+
+
 def test_linear_stack_separable_classes_bounds_a_mislabeled_rows_loss():
     y = np.arange(600) % 5
     logits = 8 * np.eye(5)[y] + np.random.default_rng(0).normal(0, 1, (600, 5))
