@@ -79,7 +79,7 @@ SMOOTHING_ROWS = 0.3
 MIN_ROWS_PER_LEVEL = 10  # With fewer, a row would gain from snapping to its own label.
 
 
-@dataclass(frozen=True)
+@dataclass
 class QuadraticModel:
     """The second-order expansion of each inner fold's loss of values.
 
@@ -104,48 +104,46 @@ class QuadraticModel:
     member_count: int
     dispersion: float
 
+    def __post_init__(self) -> None:
+        self._gradient = self.gradients.sum(axis=0)
+        self._hessian = self.hessians.sum(axis=0)
+
     def select_penalties(self, *, is_non_negative: bool) -> tuple[Array, float]:
         """Return the best `(params,)` penalties, and their cross-validated change in loss."""
-        gradient = self.gradients.sum(axis=0)
-        hessian = self.hessians.sum(axis=0)
-        block = hessian[: self.member_count, : self.member_count]
+        block = self._hessian[: self.member_count, : self.member_count]
         curvature = block.diagonal().mean()
         unit = max(curvature - block.mean(), MIN_DISAGREEMENT_FRACTION * curvature, MIN_CURVATURE)
         grid = NON_NEGATIVE_PENALTIES if is_non_negative else PENALTIES
         is_multiclass = len(self.center) > self.member_count + 1
         candidates = np.full((len(grid), len(self.center)), CLASS_BIAS_PENALTY * is_multiclass)
         candidates[:, : self.member_count] = unit * grid[:, None]
-        self._add_weight_prior(candidates, gradient, hessian)
-        solve_path = partial(
-            self._solve_path, penalties=candidates, is_non_negative=is_non_negative
-        )
-
-        def validate_path(fold: int) -> Array:
-            solutions = solve_path(gradient - self.gradients[fold], hessian - self.hessians[fold])
-            return self._estimate_changes(solutions, self.gradients[fold], self.hessians[fold])
-
-        folds = range(len(self.gradients))
-        losses = np.sum(
-            map_in_threads(validate_path, folds, self.hessians.size * len(grid)), axis=0
-        )
-        losses[self._find_untrusted(lambda: solve_path(gradient, hessian))] = np.inf
+        self._add_weight_prior(candidates)
+        losses = self._validate_penalties(candidates, is_non_negative=is_non_negative)
         return candidates[losses.argmin()], float(losses.min())
 
     def minimize_loss(self, penalties: Array, *, is_non_negative: bool) -> Array:
         """Return the parameters that minimize the penalized model of all inner folds."""
-        derivatives = (self.gradients.sum(axis=0), self.hessians.sum(axis=0))
-        return self._solve_path(*derivatives, penalties[None], is_non_negative=is_non_negative)[0]
+        totals = (self._gradient, self._hessian)
+        return self._solve_path(*totals, penalties[None], is_non_negative=is_non_negative)[0]
 
-    def _add_weight_prior(self, penalties: Array, gradient: Array, hessian: Array) -> None:
+    def _add_weight_prior(self, penalties: Array) -> None:
         """Add the prior on the weights to each row of `penalties`, of which the last is least."""
-        best_fit = self._solve_path(gradient, hessian, penalties[-1:], is_non_negative=False)
-        change = self._estimate_changes(best_fit, gradient, hessian)[0] / (self.loss or 1)
-        dispersion = self.dispersion * max(1 + change, 0)
+        best_fit = self.minimize_loss(penalties[-1], is_non_negative=False)
+        (change,) = self._estimate_changes(best_fit[None], self._gradient, self._hessian)
+        dispersion = self.dispersion * max(1 + change / (self.loss or 1), 0)
         penalties[:, : self.member_count] += MIN_REGRESSION_PENALTY * dispersion
 
-    def _find_untrusted(self, solve_path: Callable[[], Array]) -> Array | list[int]:
-        """Return an indexer of the solutions at which the expansion is not trusted."""
-        return []
+    def _validate_penalties(self, penalties: Array, *, is_non_negative: bool) -> Array:
+        """Return the cross-validated change in loss for each row of `penalties`."""
+
+        def validate_path(fold: int) -> Array:
+            gradient, hessian = self.gradients[fold], self.hessians[fold]
+            train = (self._gradient - gradient, self._hessian - hessian)
+            solutions = self._solve_path(*train, penalties, is_non_negative=is_non_negative)
+            return self._estimate_changes(solutions, gradient, hessian)
+
+        element_count = self.hessians.size * len(penalties)
+        return np.sum(map_in_threads(validate_path, range(len(self.gradients)), element_count), 0)
 
     def _estimate_changes(self, solutions: Array, gradient: Array, hessian: Array) -> Array:
         steps = solutions - self.center
@@ -173,18 +171,20 @@ class LogisticModel(QuadraticModel):
     """The expansion of a negative log-likelihood of classes, whose scale the weights calibrate."""
 
     @override
-    def _add_weight_prior(self, penalties: Array, gradient: Array, hessian: Array) -> None:
+    def _add_weight_prior(self, penalties: Array) -> None:
         # An underconfident member needs a large weight, so its penalty is lower.
-        curvatures = hessian.diagonal()[: self.member_count]
+        curvatures = self._hessian.diagonal()[: self.member_count]
         scales = (curvatures / max(curvatures.mean(), MIN_CURVATURE)).clip(MIN_PENALTY_SCALE, 1)
         penalties[:, : self.member_count] += MIN_LOGISTIC_PENALTY
         penalties[:, : self.member_count] *= scales
 
     @override
-    def _find_untrusted(self, solve_path: Callable[[], Array]) -> Array:
-        derivatives = (self.gradients.sum(axis=0), self.hessians.sum(axis=0))
-        changes = self._estimate_changes(solve_path(), *derivatives)
-        return changes > max(MAX_LOSS_INCREASE * self.loss, changes.min())
+    def _validate_penalties(self, penalties: Array, *, is_non_negative: bool) -> Array:
+        totals = (self._gradient, self._hessian)
+        solutions = self._solve_path(*totals, penalties, is_non_negative=is_non_negative)
+        changes = self._estimate_changes(solutions, *totals)
+        losses = super()._validate_penalties(penalties, is_non_negative=is_non_negative)
+        return np.where(changes > max(MAX_LOSS_INCREASE * self.loss, changes.min()), np.inf, losses)
 
 
 def _solve_non_negative(

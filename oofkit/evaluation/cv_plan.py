@@ -128,10 +128,6 @@ class CVPlan:
                 splits.append(CVSplit(split.repeat, (self._folds[-1] + 1) * high + low, *indices))
         return splits
 
-    def select_repeat(self, repeat: int) -> Self:
-        """Return the plan of one repeat."""
-        return replace(self, fold_ids=self.fold_ids[repeat : repeat + 1])
-
     def take(self, indices: Array | slice) -> Self:
         """Return the first repeat's plan for the rows at `indices`, renumbered from 0."""
         return replace(

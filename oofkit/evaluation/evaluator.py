@@ -31,14 +31,6 @@ ROUNDING_ROWS = 3
 """Even stratified folds differ by a row per class, which moves a constant by about this / rows."""
 
 
-@dataclass(frozen=True)
-class Subsamples:
-    """Row indices of each subsample, and the factor that scales a deviation to all rows."""
-
-    indices: list[Array]
-    scale: float
-
-
 def draw_period_deviations(fold_scores: Array, sampling_deviations: Array) -> Array:
     """Return one deviation per subsample, for the variation between periods beyond sampling.
 
@@ -62,8 +54,11 @@ def draw_period_deviations(fold_scores: Array, sampling_deviations: Array) -> Ar
     return basis @ residuals * math.sqrt(2 / fold_count / (fold_count - 1))
 
 
-def draw_subsamples(row_count: int, groups: Array | None) -> Subsamples:
-    """Draw the same subsamples on every call, so that any two scores are paired."""
+def draw_subsamples(row_count: int, groups: Array | None) -> tuple[list[Array], float]:
+    """Return each subsample's row indices, and the factor that scales a deviation to all rows.
+
+    They are the same on every call, so that any two scores are paired.
+    """
     fraction = min(MAX_SUBSAMPLE_FRACTION, MAX_SUBSAMPLE_ROWS / row_count)
     # Stored scores must stay comparable, and NumPy freezes only this generator's stream.
     rng = np.random.RandomState(0)
@@ -81,7 +76,7 @@ def draw_subsamples(row_count: int, groups: Array | None) -> Subsamples:
         ]
     else:
         indices = [rng.permutation(row_count)[: row_count // 2] for _ in range(SUBSAMPLE_COUNT)]
-    return Subsamples(indices, math.sqrt(fraction / (1 - fraction)))
+    return indices, math.sqrt(fraction / (1 - fraction))
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +135,7 @@ class Evaluator:
         """An evaluator for the folds of each repeat."""
         if self.cv_plan.repeat_count == 1:
             return [self]
-        plans = map(self.cv_plan.select_repeat, range(self.cv_plan.repeat_count))
+        plans = (replace(self.cv_plan, fold_ids=ids[None]) for ids in self.cv_plan.fold_ids)
         return [replace(self, cv_plan=plan) for plan in plans]
 
     @cached_property
@@ -241,8 +236,9 @@ class Evaluator:
             zip(*(self._score_target(oof, i) for i in range(len(self.targets))), strict=True),
         )
         folds = np.ma.filled(fold_scores.mean(axis=0), np.nan)
+        _, scale = self._subsamples
         deviations = target_deviations.sum(axis=0) / len(values)
-        deviations = np.ma.filled(deviations * self._subsamples.scale, np.nan)
+        deviations = np.ma.filled(deviations * scale, np.nan)
         period_count = 0
         if self.cv_plan.is_time_ordered:
             deviations += draw_period_deviations(folds, deviations)
@@ -305,12 +301,12 @@ class Evaluator:
             predictions = predictions.astype(np.float64)
         decisions = self._cross_fit_decisions(predictions, target_index)
         folds = self._to_scored_indices(self._fold_indices, target_index)
-        subsamples = self._to_scored_indices(self._subsamples.indices, target_index)
+        subsamples = self._to_scored_indices(self._subsamples[0], target_index)
         fold_scores = target.score_subsets(decisions, folds)
         sizes = np.array([*map(len, folds)]) * np.isfinite(fold_scores)
         is_fold_mean = self.averages_folds[target_index] and sizes.any()
         if is_fold_mean and self.cv_plan.is_time_ordered:
-            fold_ids = self.get_scored_plan(target_index).fold_ids[0]
+            fold_ids = self.cv_plan.fold_ids[0, self.get_scored_mask(target_index)]
             all_ids = np.unique(self.cv_plan.fold_ids[0, self.oof_mask])
             parts = [rows[fold_ids[rows] == fold] for rows in subsamples for fold in all_ids]
             part_scores = np.reshape(target.score_subsets(decisions, parts), (-1, len(folds)))
@@ -400,7 +396,7 @@ class Evaluator:
         return [split.validation_indices for split in self.cv_plan.take(self.oof_mask)]
 
     @cached_property
-    def _subsamples(self) -> Subsamples:
+    def _subsamples(self) -> tuple[list[Array], float]:
         return draw_subsamples(int(self.oof_mask.sum()), self.cv_plan.take(self.oof_mask).groups)
 
     @cached_property

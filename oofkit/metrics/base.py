@@ -201,16 +201,9 @@ def apply_weights(gradient: Array, hessian: Array, weights: Array | None) -> tup
     return (gradient.T * weights).T, (hessian.T * weights).T
 
 
-@dataclass(frozen=True)
-class _MetricFamily:
-    pattern: re.Pattern[str]
-    create_metric: Callable[[Any], Metric]
-    parameter_type: type
-    example_name: str
-
-
 METRICS: dict[str, Metric] = {}
-_FAMILIES: list[_MetricFamily] = []
+_FAMILIES: dict[str, tuple[re.Pattern[str], Callable[[str], Metric]]] = {}
+"""Each family's pattern, and its factory from the matched parameter, by its example's name."""
 
 
 def register_metric(metric: Metric) -> Metric:
@@ -225,11 +218,11 @@ def register_metric_family[T: (float, str)](
     prefix_pattern: str, create_metric: Callable[[T], Metric], example: T
 ) -> None:
     """Resolve names such as `PREFIX@3` with `create_metric(3)`, and register one `example`."""
-    parameter_type = str if isinstance(example, str) else float
+    parameter_type: Any = str if isinstance(example, str) else float
     suffix = "@(.+)" if parameter_type is str else r"[ _@]*(\d*\.?\d+)(?:[ _-]?score)?"
     pattern = re.compile(f"(?:{prefix_pattern}){suffix}", re.IGNORECASE)
     example_name = register_metric(create_metric(example)).name
-    _FAMILIES.append(_MetricFamily(pattern, create_metric, parameter_type, example_name))
+    _FAMILIES[example_name] = (pattern, lambda text: create_metric(parameter_type(text)))
 
 
 def find_metric(name: str | Metric) -> Metric:
@@ -245,17 +238,16 @@ def find_metric(name: str | Metric) -> Metric:
         names = map(_normalize_name, (metric.name, *metric.aliases))
         if metric.name == name or ("@" not in metric.name and _normalize_name(name) in names):
             return metric
-    for family in _FAMILIES:
-        if match := family.pattern.fullmatch(name.strip()):
-            metric = family.create_metric(family.parameter_type(match[1]))
+    for pattern, create_metric in _FAMILIES.values():
+        if match := pattern.fullmatch(name.strip()):
+            metric = create_metric(match[1])
             return METRICS.setdefault(metric.name, metric)
     raise make_unknown_name_error("metric", name, list_metric_names())
 
 
 def list_metric_names() -> list[str]:
     """Return the registered names, with one example of each family."""
-    example_names = {family.example_name for family in _FAMILIES}
-    return [name for name in METRICS if "@" not in name or name in example_names]
+    return [name for name in METRICS if "@" not in name or name in _FAMILIES]
 
 
 def _normalize_name(name: str) -> str:

@@ -1,6 +1,7 @@
 """Picklable decision rules, which convert predictions to labels, levels or rankings."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -31,38 +32,19 @@ def predict_labels(probabilities: Array) -> Array:
     return probabilities.argmax(axis=1)
 
 
-@dataclass(frozen=True)
-class TopKRule:
-    """Ranks the `k` most probable classes."""
-
-    k: int
-
-    def __call__(self, probabilities: Array) -> Array:
-        """Return `(rows, k)` class indices, most probable first."""
-        return np.argsort(-to_class_columns(probabilities), axis=1, kind="stable")[:, : self.k]
+def _rank_classes(k: int, probabilities: Array) -> Array:
+    """Return the `(rows, k)` indices of the most probable classes, most probable first."""
+    return np.argsort(-to_class_columns(probabilities), axis=1, kind="stable")[:, :k]
 
 
-@dataclass(frozen=True)
-class ClassWeightRule:
-    """Selects the class with the greatest weighted probability."""
-
-    class_weights: Array
-
-    def __call__(self, probabilities: Array) -> Array:
-        """Return `(rows,)` class indices."""
-        return predict_labels(probabilities * self.class_weights)
+def _predict_weighted_labels(class_weights: Array, probabilities: Array) -> Array:
+    """Return the index of each row's class with the greatest weighted probability."""
+    return predict_labels(probabilities * class_weights)
 
 
-@dataclass(frozen=True)
-class CutPointRule:
-    """Selects a level by sorted cut points. With two levels it is a threshold."""
-
-    cut_points: Array
-    levels: Array
-
-    def __call__(self, predictions: Array) -> Array:
-        """Return `(rows,)` levels."""
-        return self.levels.take(compute_bin_indices(self.cut_points, predictions))
+def _predict_levels(cut_points: Array, levels: Array, predictions: Array) -> Array:
+    """Select each row's level by sorted cut points. With two levels there is one threshold."""
+    return levels.take(compute_bin_indices(cut_points, predictions))
 
 
 def get_argmax_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
@@ -72,7 +54,7 @@ def get_argmax_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
 
 def get_top_k_rule(k: int, target: ScoringTarget, predictions: Array) -> DecisionRule:
     """Return the rule that ranks the `k` most probable classes."""
-    return TopKRule(k)
+    return partial(_rank_classes, k)
 
 
 def fit_label_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
@@ -83,10 +65,9 @@ def fit_label_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
     inverse_frequency = 1 / np.maximum(class_counts, 1)
     rows = subsample_rows(len(predictions), MAX_CLASS_WEIGHT_ROWS)
     subsample = target.take(rows)
-    return min(
-        (ClassWeightRule(inverse_frequency**exponent) for exponent in INVERSE_FREQUENCY_EXPONENTS),
-        key=lambda rule: subsample.compute_loss(rule(predictions[rows])),
-    )
+    trial_weights = (inverse_frequency**exponent for exponent in INVERSE_FREQUENCY_EXPONENTS)
+    rules = (partial(_predict_weighted_labels, weights) for weights in trial_weights)
+    return min(rules, key=lambda rule: subsample.compute_loss(rule(predictions[rows])))
 
 
 def fit_ordinal_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
@@ -94,7 +75,7 @@ def fit_ordinal_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
     return _fit_cut_points(target, predictions, levels=np.unique(target.y_true))
 
 
-def _fit_cut_points(target: ScoringTarget, predictions: Array, levels: Array) -> CutPointRule:
+def _fit_cut_points(target: ScoringTarget, predictions: Array, levels: Array) -> DecisionRule:
     """Run coordinate descent from the cut points that reproduce each level's frequency."""
     sorted_predictions = np.sort(predictions)
     level_counts = np.bincount(levels.searchsorted(target.y_true), minlength=len(levels))
@@ -124,7 +105,7 @@ def _fit_cut_points(target: ScoringTarget, predictions: Array, levels: Array) ->
             if (loss := compute_loss(trial_indices)) < best_loss:
                 best_indices = trial_indices
                 best_loss = loss
-    return CutPointRule(edges[best_indices], levels)
+    return partial(_predict_levels, edges[best_indices], levels)
 
 
 def _aggregate_rows(

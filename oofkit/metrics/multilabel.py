@@ -1,12 +1,13 @@
 """F1 scores of `(rows, labels)` indicators, and their thresholds. NaN marks an unscored cell."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from oofkit.arrays import EPSILON, Array, compute_mean, subsample_rows
-from oofkit.metrics.base import Metric, ScoreFunction, ScoringTarget
+from oofkit.metrics.base import Metric, ScoringTarget
 from oofkit.metrics.decision_rules import DEFAULT_THRESHOLD
 
 MAX_SORTED_CELLS = 1_000_000  # Ample for the one threshold that all labels share.
@@ -139,19 +140,10 @@ def fit_samples_rule(target: ScoringTarget, predictions: Array) -> LabelSetRule:
     return LabelSetRule(threshold, selects_best=True)
 
 
-def _create_metric(
-    name: str, function: ScoreFunction, fit_rule: Callable[[ScoringTarget, Array], LabelSetRule]
-) -> Metric:
-    return Metric(
-        name=name,
-        function=function,
-        greater_is_better=True,
-        prediction_type="label",
-        rule_fitter=fit_rule,
-    )
-
-
-MICRO_F1 = _create_metric("micro_f1", micro_f1_score, fit_micro_rule)
-MACRO_F1 = _create_metric("macro_f1", macro_f1_score, fit_macro_rule)
-WEIGHTED_F1 = _create_metric("weighted_f1", weighted_f1_score, fit_macro_rule)
-SAMPLES_F1 = _create_metric("samples_f1", samples_f1_score, fit_samples_rule)
+_make_metric = partial(Metric, greater_is_better=True, prediction_type="label")
+MICRO_F1 = _make_metric(name="micro_f1", function=micro_f1_score, rule_fitter=fit_micro_rule)
+MACRO_F1 = _make_metric(name="macro_f1", function=macro_f1_score, rule_fitter=fit_macro_rule)
+WEIGHTED_F1 = replace(MACRO_F1, name="weighted_f1", function=weighted_f1_score)
+SAMPLES_F1 = _make_metric(
+    name="samples_f1", function=samples_f1_score, rule_fitter=fit_samples_rule
+)

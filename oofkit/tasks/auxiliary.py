@@ -9,7 +9,7 @@ import numpy as np
 
 from oofkit.arrays import Array
 from oofkit.errors import OofkitError
-from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget, fit_scale
+from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget
 from oofkit.tasks.objectives import SquaredError
 
 
@@ -43,7 +43,7 @@ class AuxiliaryTransform(TargetTransform):
     def fit_combiner(
         self, target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
     ) -> Callable[[list[Array]], Array]:
-        return fit_scale(target, predict_parts) if self.column else itemgetter(0)
+        return super().fit_combiner(target, predict_parts) if self.column else itemgetter(0)
 
     def _get_numbers(self, values: Array) -> Array:
         try:

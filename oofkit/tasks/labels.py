@@ -161,29 +161,23 @@ class TargetTransform:
     ) -> Callable[[list[Array]], Array]:
         """Return a picklable function from the models' predictions to those of `target`.
 
-        `predict_parts` maps indices of training rows to each fitted model's predictions.
+        `predict_parts` maps indices of training rows to each fitted model's predictions. By
+        default, one model's numbers are mapped linearly to the margin of `target`.
         """
-        raise NotImplementedError
+        rows = target.subsample_indices(MAX_CALIBRATION_ROWS)
+        (values,) = predict_parts(rows)
+        y = target.y[rows]
+        center, scale = values.mean(), max(values.std(), EPSILON)
+        scores = (values - center) / scale
+        if target.objective.class_count:
+            from sklearn.linear_model import LogisticRegression
 
-
-def fit_scale(
-    target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
-) -> Callable[[list[Array]], Array]:
-    """Return the combiner that maps one model's numbers linearly to the margin of `target`."""
-    rows = target.subsample_indices(MAX_CALIBRATION_ROWS)
-    (values,) = predict_parts(rows)
-    y = target.y[rows]
-    center, scale = values.mean(), max(values.std(), EPSILON)
-    scores = (values - center) / scale
-    if target.objective.class_count:
-        from sklearn.linear_model import LogisticRegression
-
-        classifier = LogisticRegression().fit(scores[:, None], y)
-        slopes, intercepts = classifier.coef_[:, 0], classifier.intercept_
-    else:
-        slopes = np.array([np.mean(scores * (y - y.mean()))])
-        intercepts = target.objective.fit_constant(y - slopes * scores, None)
-    return partial(_apply_scale, target.objective, center, slopes / scale, intercepts)
+            classifier = LogisticRegression().fit(scores[:, None], y)
+            slopes, intercepts = classifier.coef_[:, 0], classifier.intercept_
+        else:
+            slopes = np.array([np.mean(scores * (y - y.mean()))])
+            intercepts = target.objective.fit_constant(y - slopes * scores, None)
+        return partial(_apply_scale, target.objective, center, slopes / scale, intercepts)
 
 
 def _apply_scale(

@@ -14,7 +14,7 @@ from typing import ClassVar, override
 import numpy as np
 
 from oofkit.arrays import EPSILON, Array
-from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget, fit_scale
+from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget
 from oofkit.tasks.learning_tasks import RegressionTask, TargetColumn
 from oofkit.tasks.objectives import Logistic, Objective, SquaredError
 
@@ -105,12 +105,6 @@ class LikelihoodTransform(TargetTransform):
         times = np.exp((log_times - log_times.mean()) / max(log_times.std(), EPSILON))
         y = np.where(target.columns[EVENT_COLUMN] == 1, times, -times)
         return [TargetPart(slice(None), replace(target, y=y, objective=self.objective))]
-
-    @override
-    def fit_combiner(
-        self, target: TrainingTarget, predict_parts: Callable[[Array], list[Array]]
-    ) -> Callable[[list[Array]], Array]:
-        return fit_scale(target, predict_parts)
 
 
 @dataclass(frozen=True)

@@ -200,8 +200,8 @@ class EnsembleBuilder:
         """Return the weights after each step of a hill climb over `records`, without storing it."""
         if len(records := self._drop_corrupt(records)) <= 1:
             return []
-        members, _ = self._load_members(records, with_features=False)
-        fitted = fit_ensemble(HillClimbing(), members, self.competition.evaluator)
+        tree, _ = self._load_tree((HillClimbing(), False), records)
+        fitted = fit_ensemble(tree.ensembler, tree.members, self.competition.evaluator)
         return _serialize_climb_path(fitted, [record.name for record in records])
 
     def refit_artifact(self, record: PredictionRecord) -> EnsembleArtifact:
@@ -210,10 +210,10 @@ class EnsembleBuilder:
         logger.info("%s has no usable saved fit, so it is fitted again.", record.name)
         fits = []
         for repeat, evaluator in enumerate(self.competition.evaluator.repeats):
-            members, _ = self._load_members(
-                self._find_members(record), repeat, with_features=with_features
+            tree, _ = self._load_tree(
+                (ensembler, with_features), self._find_members(record), repeat
             )
-            fits.append(fit_ensemble(ensembler, members, evaluator))
+            fits.append(fit_ensemble(ensembler, tree.members, evaluator))
         fitted = FittedEnsemble.average(fits)
         return self._save_artifact(record, fitted, with_features=with_features)
 
@@ -271,11 +271,9 @@ class EnsembleBuilder:
         results = []
         with Progress() as progress:
             for repeat, repeat_evaluator in enumerate(evaluator.repeats):
-                oof_members, test_members = self._load_members(
-                    members, repeat, with_features=with_features
+                tree, test_members = self._load_tree(
+                    (ensembler, with_features), members, repeat, is_nested=not is_leak_free
                 )
-                subtrees = {} if is_leak_free else self._load_subtrees(members, repeat)
-                tree = EnsembleTree(ensembler, oof_members, subtrees)
                 results.append(tree.cross_fit(repeat_evaluator, progress.update))
         oof, fits = zip(*results, strict=True)
         fitted = FittedEnsemble.average(fits)
@@ -292,46 +290,40 @@ class EnsembleBuilder:
             if member.members:
                 self._validate_name(name, self._find_members(member))
 
-    def _load_subtrees(
-        self, records: list[PredictionRecord], repeat: int
-    ) -> dict[int, EnsembleTree]:
-        subtrees = {}
-        for index, record in enumerate(records):
-            if record.kind == RecordKind.ENSEMBLE:
-                ensembler, with_features = self.load_definition(record)
-                members = self._find_members(record)
-                oof_members, _ = self._load_members(members, repeat, with_features=with_features)
-                subtrees[index] = EnsembleTree(
-                    ensembler, oof_members, self._load_subtrees(members, repeat)
-                )
-        return subtrees
-
-    def _load_members(
-        self, records: list[PredictionRecord], repeat: int = 0, *, with_features: bool
-    ) -> tuple[Members, Members]:
-        """Return the verified records' predictions: OOF ones in `repeat`, and test ones."""
+    def _load_tree(
+        self,
+        definition: tuple[Ensembler, bool],
+        records: list[PredictionRecord],
+        repeat: int = 0,
+        *,
+        is_nested: bool = False,
+    ) -> tuple[EnsembleTree, Members]:
+        """Return the tree of verified records' OOF predictions in `repeat`, and their test ones."""
 
         @lru_cache(MAX_OPEN_MEMBERS)
         def load_member(index: int) -> Predictions:
             return self.store.load(records[index], is_verified=True)
 
-        _, train_features, test_features = self._features if with_features else (None, None, None)
-        return (
-            Members(
-                len(records), lambda index: load_member(index).get_repeat(repeat), train_features
-            ),
-            Members(len(records), lambda index: load_member(index).test, test_features),
-        )
+        subtrees = {}
+        for index, record in enumerate(records):
+            if is_nested and record.kind == RecordKind.ENSEMBLE:
+                arguments = (self.load_definition(record), self._find_members(record), repeat)
+                subtrees[index], _ = self._load_tree(*arguments, is_nested=True)
+        ensembler, with_features = definition
+        _, X_train, X_test = self._features if with_features else (None, None, None)
+        oof = Members(len(records), lambda index: load_member(index).get_repeat(repeat), X_train)
+        test = Members(len(records), lambda index: load_member(index).test, X_test)
+        return EnsembleTree(ensembler, oof, subtrees), test
 
     @cached_property
     def _features(self) -> tuple[Vectorizer, Array, Array]:
         vectorizer = Vectorizer()
-        values = vectorizer.fit_transform(self._drop_id(self.competition.table)).values
+        table = self.competition.table.drop(
+            columns=self.competition.settings.id or [], errors="ignore"
+        )
+        values = vectorizer.fit_transform(table).values
         train, others = np.split(values.astype(np.float32), [len(self.competition.train_ids)])
         return vectorizer, train, others[: len(self.competition.test_ids)]
-
-    def _drop_id(self, table: pd.DataFrame) -> pd.DataFrame:
-        return table.drop(columns=self.competition.settings.id or [], errors="ignore")
 
     def _drop_corrupt(self, records: list[PredictionRecord]) -> list[PredictionRecord]:
         element_count = len(records) * len(self.competition.train_ids)
