@@ -40,11 +40,7 @@ logger = logging.getLogger("oofkit")
 
 AVERAGED_REPEATS_REASON = "its repeats were averaged, which leaks labels into a stack; train again"
 
-_RENAMED_PATHS = {
-    ".oofkit/written": "provenance",
-    ".oofkit/preferred.json": "default-selection.json",
-    "predictions/*/*/damaged.json": "corrupt.json",
-}
+_RENAMED_STATE_FILES = {"written": "provenance", "preferred.json": "default-selection.json"}
 _OBSOLETE_PATHS = (
     ".oofkit/context.json",
     ".oofkit/keys.json",
@@ -92,11 +88,9 @@ def convert_workspace(
     """
     store = PredictionStore(paths, {})
     records = list(_read_old_records(paths))
-    pending_scores = {f"{record.name}/{record.key}": record.score for record in records}
-    if pending_scores:
-        write_json(
-            paths.pending_scores_file, read_json(paths.pending_scores_file, {}) | pending_scores
-        )
+    if records:
+        scores = {f"{record.name}/{record.key}": record.score for record in records}
+        write_json(paths.pending_scores_file, read_json(paths.pending_scores_file, {}) | scores)
     if not paths.keys_file.exists():
         _convert_stored_context(paths, records).write()
     for record in records:
@@ -381,10 +375,9 @@ def _declare_settings(stored: StoredContext, values: dict[str, Any]) -> None:
 
 def _convert_state_files(store: PredictionStore) -> None:
     paths = store.paths
-    for pattern, name in _RENAMED_PATHS.items():
-        for path in list(paths.root.glob(pattern)):
-            if not path.with_name(name).exists():
-                path.rename(path.with_name(name))
+    for old_name, name in _RENAMED_STATE_FILES.items():
+        if paths.get_state_file(old_name).exists() and not paths.get_state_file(name).exists():
+            paths.get_state_file(old_name).rename(paths.get_state_file(name))
     keys = {(record.name, record.score): record.key for record in store.iterate_records()}
 
     def convert_provenance(values: dict[str, Any]) -> dict[str, Any]:
