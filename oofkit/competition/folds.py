@@ -82,6 +82,11 @@ class BacktestScheme(Protocol):
     def assign_folds(self, table: pd.DataFrame, steps: Array, folds: FoldSettings) -> Array:
         """Return the fold ids of the training rows, with which `table` starts, or -1."""
 
+    def list_new_keys(
+        self, table: pd.DataFrame, folds: FoldSettings, train_count: int
+    ) -> list[str]:
+        """Return the series columns whose values after `train_count` rows are mostly new."""
+
     def describe(self, folds: FoldSettings, plan: CVPlan) -> list[str]:
         """Return the run summary's lines."""
 

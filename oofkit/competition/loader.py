@@ -140,6 +140,12 @@ class CompetitionLoader:
             # The rows that this setting adds to train are typed and joined like the others.
             declared = declared.model_copy(update={"folds": scheme.folds})
             return self._load_with(declared, metric, scheme.inference)
+        new_keys = self._backtests.list_new_keys(scheme.table, scheme.folds, len(y))
+        if new_keys := [n for n in new_keys if n in feature_names and n not in settings.keep]:
+            feature_names = [name for name in feature_names if name not in new_keys]
+            self._notes.append(
+                f"Excluded {format_list(new_keys)}: test has new values. `keep` overrides this."
+            )
         if scheme.folds.horizon and any(join.time for join in joined.joins):
             training_rows = TrainingRows(table, joined.rows.is_test[row_mask])
             row_parser, table = row_parser.limit_to_origins(training_rows, plan)

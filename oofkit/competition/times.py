@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Sequence
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -27,6 +28,8 @@ MIN_PHASE_COUNT = 3
 MAX_PHASE_NUMBER = 366
 MAX_NAMED_PHASE_COUNT = 53
 MAX_INSPECTED_ROWS = 5000  # Several rows for each day of a year.
+WAVE_ORDERS = (1, 2, 3, 4)  # Cycles in a year. Shorter ones recur within most folds.
+MAX_WAVE_ERROR = 0.05  # Allows for rounding, and for a year of 366 days.
 
 PART_SEPARATOR = "+"
 MAX_PART_COUNT = 4  # Year, month, day and hour.
@@ -84,9 +87,28 @@ def find_unvalidated_terms(table: pd.DataFrame, cv_plan: CVPlan) -> list[str]:
             days = (dates.max() - dates.min()) / pd.Timedelta(days=1)
             fields = CYCLE_DAYS_BY_FIELD.items()
             terms += [f"{name} {field}" for field, n in fields if days < MIN_CYCLE_COVERAGE * n]
+            if f"{name} month" in terms:
+                terms += _find_yearly_waves(table.iloc[np.r_[early_rows, late_rows]], column.name)
         elif _restarts_later(column.array[early_rows], column.array[late_rows]):
             terms.append(str(name))
-    return terms
+    return list(dict.fromkeys(terms))
+
+
+def _find_yearly_waves(table: pd.DataFrame, date_name: object) -> Iterator[str]:
+    """Yield the columns that are a sine or a cosine of the month, the week or the day of year."""
+    table = table.dropna(subset=[date_name])
+    dates = table[date_name].dt
+    phases = (dates.month / 12, dates.isocalendar().week / 52, dates.day_of_year / 365)
+    for name, column in table.select_dtypes(float).items():
+        if column.nunique() < MIN_PHASE_COUNT or not column.between(-1, 1).all():
+            continue
+        for phase, order in product(phases, WAVE_ORDERS):
+            angles = 2 * np.pi * order * phase.to_numpy(float)
+            basis = np.c_[np.sin(angles), np.cos(angles)]
+            coefficients = np.linalg.lstsq(basis, column)[0]
+            errors = np.r_[basis @ coefficients - column, np.hypot(*coefficients) - 1]
+            if np.abs(errors).max() < MAX_WAVE_ERROR:
+                yield str(name)
 
 
 def _restarts_later(early_values: Array, late_values: Array) -> bool:

@@ -626,7 +626,7 @@ class LinearStack(Ensembler):
     """
 
     name = "linear"
-    version = 2
+    version = 3
     negative: bool = True
 
     @override

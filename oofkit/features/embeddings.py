@@ -69,18 +69,20 @@ class TextEmbeddings(VectorizerOption):
         """Return the paths of the tokenizer and the encoder, which are downloaded only once."""
         if reason := self.get_unavailable_reason():
             raise OofkitError(f"Cannot use TextEmbeddings: {reason}.")
-        from huggingface_hub import hf_hub_download, try_to_load_from_cache
+        model = self.model
+        return fetch_model_file(model, TOKENIZER_FILENAME), fetch_model_file(model, self.filename)
 
-        def fetch_file(filename: str) -> Path:
-            if Path(self.model).is_dir():
-                return Path(self.model, filename)
-            cached_path = try_to_load_from_cache(self.model, filename)
-            if isinstance(cached_path, str):
-                return Path(cached_path)
-            logger.info("Downloading %s of %s from Hugging Face.", filename, self.model)
-            return Path(hf_hub_download(self.model, filename))
 
-        return fetch_file(TOKENIZER_FILENAME), fetch_file(self.filename)
+def fetch_model_file(model: str, filename: str) -> Path:
+    """Return a file of the directory or the Hugging Face repository `model`, downloaded once."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    if Path(model).is_dir():
+        return Path(model, filename)
+    if isinstance(cached_path := try_to_load_from_cache(model, filename), str):
+        return Path(cached_path)
+    logger.info("Downloading %s of %s from Hugging Face.", filename, model)
+    return Path(hf_hub_download(model, filename))
 
 
 @dataclass

@@ -262,7 +262,10 @@ class Backtests:
             folds.origin == "series",
             folds.absent == "zero",
         )
-        return tuple(ForecastTask(**vars(task), panel=panel) for task in targets)
+        count = int(series.max()) + 1
+        return tuple(
+            ForecastTask(**vars(task), panel=panel, series_count=count) for task in targets
+        )
 
     def assign_folds(self, table: pd.DataFrame, steps: Array, folds: FoldSettings) -> Array:
         """Return the fold ids for train's zero-based `steps`, with -1 for rows that none scores."""
@@ -281,6 +284,13 @@ class Backtests:
             windows = np.where(is_like_test, windows, -1)
         occupied = np.unique(windows[windows >= 0])
         return np.where(windows < 0, -1, occupied.searchsorted(windows)).astype(np.int8)
+
+    def list_new_keys(
+        self, table: pd.DataFrame, folds: FoldSettings, train_count: int
+    ) -> list[str]:
+        """Return the keys that are mostly new in test. A model would learn them, not attributes."""
+        keys = folds.series or []
+        return [key for key in keys if _is_cold_start(encode_series(table, [key]), train_count)]
 
     def describe(self, folds: FoldSettings, plan: CVPlan) -> list[str]:
         """Return the run summary's lines on the forecast, and on what a short history limits."""

@@ -161,6 +161,7 @@ class ForecastTask(RegressionTask):
     """A number whose series test continues. Every model becomes a forecaster of `panel`."""
 
     panel: Panel
+    series_count: int = 1
     portfolio = "forecast"
     # Subsampling would break the lags, and mutations would overfit the few origins.
     allows_variants = False

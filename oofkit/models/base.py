@@ -173,8 +173,8 @@ class Model:
         raise NotImplementedError
 
     @classmethod
-    def list_weight_files(cls) -> list[Path]:
-        """Return the downloaded pretrained weights that a saved model may read."""
+    def list_weight_files(cls, params: Mapping[str, Any]) -> list[Path]:
+        """Return the downloaded pretrained weights that a fit with effective `params` may read."""
         return []
 
     def select_objective(self, target: TrainingTarget) -> Any:

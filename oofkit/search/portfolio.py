@@ -12,7 +12,7 @@ from oofkit.competition import Competition
 from oofkit.features import Features, TextEmbeddings, find_id_columns
 from oofkit.forecasting import list_forecast_candidates
 from oofkit.models import MODELS, Candidate
-from oofkit.search.costs import TableProfile
+from oofkit.search.costs import TableProfile, estimate_relative_cost
 from oofkit.search.variants import FEATURE_SETS, create_candidate, replace_features, subsample
 from oofkit.tasks.survival import EVENT_COLUMN
 
@@ -172,7 +172,8 @@ def list_candidate_specs(competition: Competition, profile: TableProfile) -> lis
 
 
 def _list_forecast_specs(competition: Competition, profile: TableProfile) -> list[Candidate]:
-    candidates = list_forecast_candidates(competition.evaluator.targets[0])
+    table_cost = estimate_relative_cost(profile.row_count, profile.column_count)
+    candidates = list_forecast_candidates(competition.evaluator.targets[0], table_cost)
     return [
         create_candidate(feature_set="plain", **candidate._asdict()) for candidate in candidates
     ]

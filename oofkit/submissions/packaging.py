@@ -244,7 +244,7 @@ def _list_weight_files(predictor: Predictor) -> dict[str, Path | bytes]:
     for model in predictor.models:
         if model_class := MODELS.get(model.record.method):
             # The pickle names its checkpoint, and loading it here would import the model's library.
-            checkpoints = model_class.list_weight_files()
+            checkpoints = model_class.list_weight_files(model.record.effective_params)
             paths += (path for path in checkpoints if path.name.encode() in model.fold_pipelines[0])
     return list_input_files(predictor.root, (str(path.absolute()) for path in paths))
 

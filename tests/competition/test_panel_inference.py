@@ -95,10 +95,23 @@ def test_backtest_scores_new_series_only_if_test_has_them(is_test_new):
     starts = np.array([0, 0, 0, 120, 135, 146 if is_test_new else 0])[series]
     is_kept = (steps >= starts) & ((steps < 146) | (series == 5) | (not is_test_new))
     competition = load_panel(table[is_kept & ((steps < 146) | (series != 4))].drop(columns="shop"))
-    items = competition.train["item"].to_numpy()
+    assert ("item" in competition.train) != is_test_new
+    items = competition.train.id.to_numpy() % 6
     for split in competition.cv_plan:
         is_new = ~np.isin(items[split.validation_indices], items[split.train_indices])
         assert (is_new == is_test_new).all()
+
+
+@pytest.mark.parametrize(("step_count", "is_withheld"), [(160, True), (500, False)])
+def test_yearly_sines_are_withheld_unless_the_folds_cover_a_year(step_count, is_withheld):
+    table = make_panel(step_count=step_count)
+    dates = table.date.dt
+    table["a"] = np.sin(2 * np.pi * dates.month / 12).round(3)
+    table["b"] = np.cos(2 * np.pi * (dates.day_of_year - 1) / 365.25)
+    table["weekly"] = np.sin(2 * np.pi * dates.day_of_week / 7)
+    table["rate"] = dates.month / 20
+    lines = [line for line in load_panel(table).summary if line.startswith("Withheld")]
+    assert [line.rpartition("day of year, ")[2] for line in lines] == ["a, b."] * is_withheld
 
 
 def make_counts(frequency="D"):

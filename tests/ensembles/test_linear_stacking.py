@@ -128,6 +128,19 @@ def test_linear_stack_custom_logarithmic_metric_matches_best_member():
     assert linear_stack(oof, np.exp(log_y), metric=metric).held_out.value < best_score
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_linear_stack_backtest_weights_are_no_worse_than_the_best_member(seed):
+    rng = np.random.default_rng(seed)
+    y = rng.normal(size=1000)
+    # The others have the best member's error and slightly more, so no mixture gains.
+    errors = rng.normal(size=1000)
+    arrays = [(y + factor * errors)[:, None] for factor in (1, 1.02, 1.05, 1.1)]
+    evaluator = make_evaluator("mae", y, make_time_plan(1000, is_backtest=True))
+    members = Members(len(arrays), arrays.__getitem__)
+    predictions = fit_ensemble(LinearStack(), members, evaluator).predict(members, evaluator.metric)
+    assert predictions == pytest.approx(arrays[0])
+
+
 def test_linear_stack_backtest_is_convex_and_ignores_a_level_error():
     oof, y = make_members("regression", 1000)
     arrays = [values[:, None] for values in (*oof.values(), 2 * y)]

@@ -12,5 +12,5 @@ __all__ = ["MODELS", "find_model", "register_model"]
 
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
-for _name in ("statistical", "smoothing", "window_models"):
+for _name in ("statistical", "smoothing", "window_models", "pretrained"):
     importlib.import_module(f"oofkit.forecasting.{_name}")

@@ -1,6 +1,7 @@
 """TabICL, a pretrained transformer, from its authors' library."""
 
 import io
+from collections.abc import Mapping
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any, ClassVar, override
@@ -27,7 +28,7 @@ class TabICL(SklearnModel):
 
     @classmethod
     @override
-    def list_weight_files(cls) -> list[Path]:
+    def list_weight_files(cls, params: Mapping[str, Any]) -> list[Path]:
         from huggingface_hub import constants
 
         repository = Path(constants.HF_HUB_CACHE, "models--jingang--TabICL")
