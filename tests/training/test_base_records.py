@@ -1,5 +1,7 @@
 """A record's predictions as another model's features or base margin."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from helpers import (
@@ -115,3 +117,17 @@ def test_train_with_an_unusable_base_names_the_cause():
     ]:
         with pytest.raises(OofkitError, match=message):
             workspace.train("lightgbm", **options)
+
+
+def test_dependent_of_a_time_limited_base_can_be_ablated_refitted_and_exported():
+    tables = make_tables("regression")
+    workspace = create_workspace(tables, "rmse", settings="[folds]\ncount = 3\nrepeats = 2\n")
+    base = workspace.train("lightgbm", name="base", seconds=5, params={"learning_rate": 0.3})
+    workspace.train(DEPENDENTS[0])
+    (effect,) = workspace.ablate("stacked", ["a"])
+    assert effect.score.value < 1.1 * base.score < 2  # The signal in `a` has a deviation of 2.
+    workspace._context.store.remove_models(["base", "stacked"])
+    predictions = workspace.predict(tables[1], name="stacked")
+    np.testing.assert_allclose(predictions.y, workspace.predictions("stacked").test[:, 0], 1e-5)
+    workspace.export_reproduction("reproduction", "stacked")
+    assert "| base | lightgbm |" in Path("reproduction/README.md").read_text()

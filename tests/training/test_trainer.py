@@ -104,3 +104,9 @@ def test_train_isolated_model_never_shares_a_process_with_lightgbm(monkeypatch):
     monkeypatch.setattr(candidate.model_class, "resources", profile)
     assert workspace.train(candidate).score < 1
     assert MODELS["realmlp"].resources.needs_isolated_process
+
+
+def test_train_all_different_dependents_of_an_untrained_base_are_both_kept():
+    dependents = [Candidate(Ridge(alpha), meta_features="knn") for alpha in (1, 9)]
+    results = make_workspace("regression").train_all([*dependents, "knn"])
+    assert [result.name for result in results] == ["Ridge", "Ridge-2", "knn"]
