@@ -181,7 +181,7 @@ class Booster(Model):
             self.params |= default(target.objective)
         objective = self.params.get("objective") or default
         logit_names = (self.objectives[Logistic], self.objectives[Softmax], *self.logit_objectives)
-        needs_logits = target.objective.link == "logit" and isinstance(objective, str)
+        needs_logits = default in logit_names and isinstance(objective, str)
         # CatBoost appends an objective's settings after a colon.
         if needs_logits and not any(f"{objective}:".startswith(f"{n}:") for n in logit_names):
             raise OofkitError(

@@ -183,6 +183,7 @@ def evict_models(
     records = store.get_current_records()
     protected_names = {selected_name}
     for record in records.values():
+        protected_names.update(record.base_records)
         if record.name != DEFAULT_ENSEMBLER.name:
             protected_names.update(name for name, weight in record.weights.items() if weight)
     evicted_names = []

@@ -147,7 +147,9 @@ class SearchPolicy:
             spec = mutation and self._limit_time(mutation, get_free_time(mutation), [mutation])
         if spec:
             self.trials[spec.name] = Trial(spec)
-            self._computed_steps.update(spec.features.options, _list_encodings(spec))
+            self._computed_steps.update(
+                spec.features.options, _list_encodings(spec), spec.base_names
+            )
         return spec
 
     def tell_fold(self, name: str, seconds: float, speedup: float = 1) -> None:
@@ -171,6 +173,12 @@ class SearchPolicy:
     def estimate_step_seconds(self, step_class: type) -> float:
         """Return the expected time of an encoder on one fold, or of a vectorizer option."""
         return self._machine_ratio * self._profile.estimate_step_seconds(step_class)
+
+    def estimate_nested_seconds(self, name: str) -> float:
+        """Return the expected time to refit the record `name` without one more fold."""
+        fold_count = self._profile.fold_count
+        fold_seconds = statistics.fmean(self.trials[name].fold_seconds or [0])
+        return fold_seconds * (fold_count - 2) / (fold_count - 1)
 
     def _get_prior_seconds(self, spec: Candidate) -> float:
         if spec.name not in self._prior_seconds:
@@ -250,10 +258,11 @@ class SearchPolicy:
         """Yield each untried candidate with its priority, and again without its encoders."""
         slowdowns = [self.estimate_fold_seconds(s) / s.relative_cost for s in self._portfolio]
         tolerated_slowdown = TOLERATED_SLOWDOWN * statistics.median_low(sorted(slowdowns)[:3])
+        record_names = {name for name, trial in self.trials.items() if trial.error is not None}
         for rank, (spec, slowdown) in enumerate(zip(self._portfolio, slowdowns, strict=True)):
             priority = RANK_DISCOUNT**rank * gains.get(spec.model, 1)
             priority /= max(slowdown / tolerated_slowdown, 1) ** 0.5
-            if priority and spec.name not in self.trials:
+            if priority and spec.name not in self.trials and record_names >= {*spec.base_names}:
                 yield priority, spec
                 if (plain := drop_costly_encoders(spec)).name not in {*self.trials, spec.name}:
                     yield ENCODER_FREE_DISCOUNT * priority, plain
@@ -299,8 +308,13 @@ class SearchPolicy:
         return seconds - self._estimate_encoder_seconds(spec)
 
     def _estimate_encoder_seconds(self, spec: Candidate) -> float:
+        """Return the time, for each fold, of the encodings and nested fits that are missing."""
         encodings = set(_list_encodings(spec)) - self._computed_steps
-        return sum(self.estimate_step_seconds(type(encoder)) for encoder, *_ in encodings)
+        seconds = sum(self.estimate_step_seconds(type(encoder)) for encoder, *_ in encodings)
+        # Each pair of folds shares one nested fit.
+        fit_count = (self._profile.fold_count - 1) / 2
+        base_names = {*spec.base_names} - self._computed_steps
+        return seconds + fit_count * sum(map(self.estimate_nested_seconds, base_names))
 
     def _get_min_seconds(self, spec: Candidate) -> float:
         """Return the shortest time in which a fold of `spec` is useful."""

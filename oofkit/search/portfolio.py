@@ -29,6 +29,7 @@ SCREENED_COLUMNS = 100  # Few enough for ridge to fit at once.
 LEADING_COUNT = 5  # These give most of the measured gain. Unmeasured families then alternate.
 SECONDARY_RANK = 10
 """The position of candidates that add diversity, after the strongest of each family."""
+MIN_NESTED_FOLDS = 3  # A base record is refitted without each pair of folds.
 MAX_KERNEL_ROWS = 6000  # An exact kernel's time is cubic in the rows.
 MIN_ID_COLUMN_FRACTION = 0.7  # The signal must then lie in the ids and their pairs.
 MIN_CENSORED_FRACTION = 0.05  # With fewer censored rows, a two-part model is nearly the plain one.
@@ -55,6 +56,13 @@ _GAUSSIAN = {"iterations": 15}
 _LARGE_GAUSSIAN = _GAUSSIAN | {"cell_rows": 1500}
 _WIDE_MLP = {"width": 192, "decay": 1.0, "sparsity": 2e-5, "learning_rate": 0.02}
 _LARGE_MLP = {"members": 1, "learning_rate": 0.025, "decay": 0.08}
+_BOOSTED = _ENCODED | {
+    "num_leaves": 32,
+    "min_data_in_leaf": 30,
+    "feature_fraction": 0.4,
+    "bagging_freq": 0,
+}
+_FROM_NETWORK = {"start_from": "mlp-small"}
 
 _SMALL_TABLE_SPECS = [
     create_candidate("lightgbm-quick", "lightgbm", "plain", 0.25, {"learning_rate": 0.15}),
@@ -86,6 +94,7 @@ _SMALL_TABLE_SPECS = [
     create_candidate("tabm-encoded", "tabm", "encoded", 200),
 ]
 _LARGE_TABLE_SPECS = [
+    create_candidate("lightgbm-boosted", "lightgbm", "scored", 0.25, _BOOSTED, _FROM_NETWORK),
     create_candidate("gaussian-process-log", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN, _LOG),
     create_candidate("mlp-derived", "mlp", "derived", 1.5, _LARGE_MLP | {"width": 128}),
     create_candidate("lightgbm-log", "lightgbm", "rich", 1.8, _ENCODED | _WIDE, _LOG),
@@ -194,6 +203,8 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         ]
     if not _has_skewed_targets(competition):
         specs = [spec for spec in specs if not spec.log_target]
+    if competition.cv_plan.fold_count < MIN_NESTED_FOLDS:
+        specs = [spec for spec in specs if not spec.base_names]
     if len(competition.original_y):
         booster = next(spec for spec in specs[1:] if spec.model == "lightgbm")
         specs.insert(

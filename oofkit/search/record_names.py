@@ -37,6 +37,7 @@ PART_DESCRIPTIONS = {
     "unweighted": "n-grams without naive Bayes weights",
     "lags": "features: lags of the target",
     "residual": "boosted from the seasonal linear model's forecast",
+    "boosted": "boosted from the predictions of mlp-small",
     "differences": "predicts the change since the last season",
     "flat": "no trend",
     "longer": "repeated with a longer time limit",

@@ -261,6 +261,8 @@ class TimedSearch:
                 task_seconds[name] = statistics.fmean(
                     policy.trials[name].fold_seconds or [expected_seconds]
                 )
+            for base_name in () if uses_gpu else spec.base_names:
+                task_seconds[base_name] = policy.estimate_nested_seconds(base_name)
             for encoder_class in () if uses_gpu else map(type, spec.features.encoders):
                 task_seconds[encoder_class.__name__] = policy.estimate_step_seconds(encoder_class)
         durations = []

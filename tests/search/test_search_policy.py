@@ -94,3 +94,14 @@ def test_ask_resumes_an_interrupted_candidate_with_its_time_limit():
     trials = {}
     spec = ask(SearchPolicy(PORTFOLIO, PROFILE, trials), 50)
     assert ask(SearchPolicy(PORTFOLIO, PROFILE, trials), 500) == spec
+
+
+@pytest.mark.parametrize(("base_error", "is_expected"), [(1, True), (None, False)])
+def test_ask_gives_a_dependent_candidate_only_after_its_base_has_a_record(base_error, is_expected):
+    boosted = replace(PORTFOLIO[0], name="lightgbm-boosted", start_from="mlp-plain")
+    policy = SearchPolicy([PORTFOLIO[2], boosted, PORTFOLIO[1]], PROFILE, {})
+    assert [ask(policy, 100).name for _ in range(2)] == ["mlp-plain", "xgboost-plain"]
+    policy.tell_fold("mlp-plain", 1)
+    policy.tell("mlp-plain", base_error)
+    policy.tell("xgboost-plain", 1)
+    assert (ask(policy, 100).name == "lightgbm-boosted") == is_expected

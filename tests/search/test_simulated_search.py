@@ -86,7 +86,8 @@ class SimulatedSearch:
         return BACKGROUND_TASK_SECONDS
 
     def get_encoder_seconds(self, name):
-        return SHARED_TASK_SECONDS[name] / self.speed
+        is_nested_fit = name == "mlp-small"
+        return (FOLD_SECONDS["mlp"] if is_nested_fit else SHARED_TASK_SECONDS[name]) / self.speed
 
     def draw_fold_seconds(self, candidate, rng):
         is_quick = "rounds" in candidate.params
