@@ -71,6 +71,11 @@ class BacktestScheme(Protocol):
     ) -> dict[str, Any]:
         """Return the fields of `FoldSettings` that describe a forecast, if `table` holds one."""
 
+    def select_latest_rows(
+        self, train: SourceTable, test: SourceTable, max_rows: int, date_order: str | None
+    ) -> SourceTable:
+        """Return train's latest whole steps within `max_rows`, or `train` if it has no steps."""
+
     def add_zero_rows(
         self, train: SourceTable, folds: FoldSettings, settings: Settings
     ) -> TableFile:

@@ -48,6 +48,7 @@ from oofkit.metrics import Metric, custom_metric, find_metric, list_metric_names
 from oofkit.paths import SETTINGS_FILENAME, WorkspacePaths
 from oofkit.tasks import TASKS, RegressionTask
 
+MAX_FORECAST_ROWS = 10_000_000  # Each takes about 300 bytes in the parent and in every worker.
 MAX_LISTED_METRICS = 50  # More than there are.
 
 
@@ -59,6 +60,7 @@ class CompetitionLoader:
         self._paths = paths
         self._inferred: dict[str, Any] = {}
         self._scheme: ValidationScheme | None = None
+        self._max_undeclared_rows: int | None = MAX_FORECAST_ROWS
 
     def load(self, metric: Metric | None = None) -> Competition:
         """Read and validate the competition. A `metric` overrides the one in the settings."""
@@ -136,6 +138,12 @@ class CompetitionLoader:
             fold_inference,
         )
         plan, fold_notes = scheme.build_plan(evidence)
+        if self._is_truncated and not declared.folds and scheme.inference:
+            if not scheme.folds.series:
+                self._max_undeclared_rows = None
+                return self._load_with(declared, metric, None)
+            scheme.folds = scheme.folds.model_copy(update={"max_rows": MAX_FORECAST_ROWS})
+            scheme.inference["folds"] = scheme.folds.to_toml()
         if scheme.folds.absent == "zero" and scheme.folds != declared.folds:
             # The rows that this setting adds to train are typed and joined like the others.
             declared = declared.model_copy(update={"folds": scheme.folds})
@@ -230,6 +238,19 @@ class CompetitionLoader:
         self._settings = settings = self._settings.model_copy(update={"event": event})
         label_names = [*names, *filter(None, [event])]
         string_columns = label_names + rows.test_id_names
+        # Until the folds are known, a table of this size is tried as a forecast.
+        max_rows = settings.folds.max_rows if settings.folds else self._max_undeclared_rows
+        self._is_truncated = False
+        if max_rows and (row_count := len(train.table)) > max_rows:
+            test_names = resolve_column_names(train.file.columns, rows.files.test)
+            test = SourceTable(rows.files.test, rows.test, test_names)
+            train = self._backtests.select_latest_rows(train, test, max_rows, settings.date_order)
+            if len(train.table) < row_count:
+                self._is_truncated = True
+                self._notes.append(
+                    f"Only the latest {len(train.table):,} of train's {row_count:,} rows are used, "
+                    "to bound time and memory. `folds.max_rows` sets this."
+                )
         if settings.folds and settings.folds.absent == "zero":
             file = self._backtests.add_zero_rows(train, settings.folds, settings)
             train = read_source_table(file, file.columns, string_columns)

@@ -70,6 +70,9 @@ class FoldSettings(_StrictModel):
     absent: Literal["unknown", "zero"] = Field(
         "unknown", description="The target of a step for which train has no row of a series"
     )
+    max_rows: int | None = Field(
+        None, ge=1, description="A forecast reads only as many of train's latest rows"
+    )
 
     def to_toml(self) -> dict[str, Any]:
         """Return the fields to write: those that differ from their defaults, and the count."""
@@ -90,7 +93,7 @@ class FoldSettings(_StrictModel):
             "without folds.kind": ("column", "part") if self.kind is None else (),
             f'with kind = "{self.kind}"': _INEFFECTIVE_FOLD_FIELDS.get(self.kind, ()),
             "without folds.series": () if self.series else ("origin",),
-            "without folds.horizon": () if self.horizon else ("absent",),
+            "without folds.horizon": () if self.horizon else ("absent", "max_rows"),
             'with origin = "series"': ("absent",) if self.origin == "series" else (),
             "with shuffle = false": () if self.shuffle else ("seed", "repeats"),
             "with folds.file": ("count", "repeats", "shuffle", "seed", "horizon")

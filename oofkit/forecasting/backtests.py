@@ -23,7 +23,7 @@ from oofkit.forecasting.panel import (
     find_last_steps,
     mask_outlying_steps,
 )
-from oofkit.forecasting.zero_rows import add_zero_rows, lacks_zeros
+from oofkit.forecasting.training_rows import add_zero_rows, lacks_zeros, select_latest_rows
 from oofkit.paths import SETTINGS_FILENAME
 from oofkit.tasks import LearningTask
 
@@ -229,6 +229,7 @@ class Backtests:
 
     infer_settings = staticmethod(infer_forecast_settings)
     add_zero_rows = staticmethod(add_zero_rows)
+    select_latest_rows = staticmethod(select_latest_rows)
 
     def compute_steps(self, train: pd.DataFrame, times: pd.Series, folds: FoldSettings) -> Array:
         """Return each row's step from 0, or -1 if its time is missing or far from the others."""

@@ -1,5 +1,7 @@
 """Series keys, frequency, horizon, gap and backtest folds."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -112,6 +114,26 @@ def test_yearly_sines_are_withheld_unless_the_folds_cover_a_year(step_count, is_
     table["rate"] = dates.month / 20
     lines = [line for line in load_panel(table).summary if line.startswith("Withheld")]
     assert [line.rpartition("day of year, ")[2] for line in lines] == ["a, b."] * is_withheld
+
+
+def test_large_forecast_uses_its_latest_steps_until_max_rows_is_raised(monkeypatch):
+    monkeypatch.setattr("oofkit.competition.loader.MAX_FORECAST_ROWS", 604)
+    table = make_panel().sample(frac=1, random_state=0)
+    # A currency sign makes the reader return to the file for this column's text.
+    table["price"] = "$" + (table.id % 17).astype(str)
+    for competition in (load_panel(table), Workspace("ws").competition):
+        assert sorted(competition.train.id) == list(range(46 * 6, 146 * 6))
+        assert (competition.train.price == competition.train.id % 17).all()
+        assert competition.y.tolist() == table.y[competition.train.id].tolist()
+        assert any("latest 600 of train's 876 rows" in line for line in competition.summary)
+    path = Path("ws/competition.toml")
+    path.write_text(path.read_text().replace("max_rows = 604", "max_rows = 900"))
+    assert len(Workspace("ws").competition.train) == 876
+
+
+def test_large_table_without_series_keeps_all_rows(monkeypatch):
+    monkeypatch.setattr("oofkit.competition.loader.MAX_FORECAST_ROWS", 604)
+    assert len(load_panel(make_panel().drop(columns="shop")).train) == 876
 
 
 def make_counts(frequency="D"):

@@ -173,6 +173,9 @@ class TableFile:
     _encoding: str | None = None
     _text: DelimitedText | None = None
 
+    row_mask: np.ndarray | None = None
+    """The rows that `read` returns, if not all."""
+
     def __init__(self, path: Path, decimal: str | None = None, encoding: str | None = None) -> None:
         self.path = path
         self.name = path.name
@@ -224,7 +227,8 @@ class TableFile:
                 table = self._normalize_table(self._read_typed_table(), set(string_columns))
         if not len(table):
             raise OofkitError(f"{self.name} has a header and no rows. Save or download it again.")
-        return table.select(list(self.columns if columns is None else columns))
+        table = table.select(list(self.columns if columns is None else columns))
+        return table if self.row_mask is None else table.filter(self.row_mask)
 
     def _set_header(self, header: list[str], decimal: str | None) -> None:
         validate_size(self.name, column_count=len(header))

@@ -1,4 +1,7 @@
-"""Detect and add the rows that a table of counts omits because their target is 0."""
+"""Adjust a forecast's training file: add its omitted zeros, and bound its history."""
+
+import copy
+from dataclasses import replace
 
 import numpy as np
 import pandas as pd
@@ -22,6 +25,28 @@ def lacks_zeros(y: Array) -> bool:
         and np.isclose(counts, 1).mean() >= MIN_UNIT_COUNT_FRACTION
         for counts in (values, np.expm1(np.minimum(values, np.log(np.finfo(np.float32).max))))
     )
+
+
+def select_latest_rows(
+    train: SourceTable, test: SourceTable, max_rows: int, date_order: str | None
+) -> SourceTable:
+    """Return train's latest whole steps within `max_rows`, or `train` unless test follows it."""
+    names = [name for name, column in test.column_names.items() if column]
+    future = build_typed_frame([test], names, date_order).frame[names]
+    counts = future.nunique().sort_values(ascending=False, kind="stable")
+    # The finest column is the time, unless no series share its values, as with an id.
+    for name in counts.index[counts <= len(future) / 2]:
+        if future[name].dtype.kind not in "Mi":
+            continue
+        column = build_typed_frame([train, test], [name], date_order).frame[name]
+        times = column[: len(train.table)]
+        if times.max() < column[len(times) :].min():
+            totals = times.value_counts().sort_index(ascending=False).cumsum()
+            file = copy.copy(train.file)
+            file.row_mask = (times >= totals.index[totals <= max_rows].min()).to_numpy()
+            if file.row_mask.any():
+                return replace(train, file=file, table=train.table.filter(file.row_mask))
+    return train
 
 
 def add_zero_rows(train: SourceTable, folds: FoldSettings, settings: Settings) -> TableFile:
