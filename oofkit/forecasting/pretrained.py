@@ -52,14 +52,14 @@ class Chronos(UnivariateModel):
 
     @override
     def forecast(self, series: Array, leads: Array) -> Array:
-        import torch
-
         paths = self.list_weight_files(self.params)
         if self._digests != {path.name: digest_file(path) for path in paths}:
             raise OofkitError(
                 f"The files of {self.params['model']!r} have changed since training. Restore them, "
                 "or train again."
             )
+        import torch
+
         pipeline = _load_pipeline(paths[0].parent, *self._digests.values())
         torch.set_num_threads(self.options.threads)
         values = self.history.mask_unlaunched_steps()[:, -self.params["context"] :]

@@ -20,15 +20,15 @@ HISTORY_COLOR = "#9aa3b0"
 
 def make_forecast_sections(competition: Competition, predictions: Predictions) -> Iterator[Section]:
     """Yield one figure for each of the series with the largest mean absolute first target."""
-    if (panel := getattr(competition.evaluator.targets[0], "panel", None)) is None:
+    if not (key_columns := competition.evaluator.targets[0].key_columns):
         return
+    *columns, time_column = key_columns
     train_row_count = len(competition.train)
     rows = competition.table.iloc[: train_row_count + len(competition.test)]
-    columns = list(panel.series_columns)
     values = pd.DataFrame(
         {
             "series": encode_series(rows, columns),
-            "time": rows[panel.time_column].to_numpy(),
+            "time": rows[time_column].to_numpy(),
             "actual": pd.Series(competition.evaluator.y[:, 0]),
             "predicted": np.concatenate([predictions.oof[:, 0], predictions.test[:, 0]]),
             "fold": pd.Series(competition.folds),

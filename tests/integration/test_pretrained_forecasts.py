@@ -10,7 +10,6 @@ import pytest
 from helpers import create_workspace
 from panels import make_panel, split_panel
 
-from oofkit import OofkitError
 from oofkit.models import MODELS
 from oofkit.search.costs import TableProfile
 from oofkit.search.portfolio import list_candidate_specs
@@ -24,6 +23,13 @@ needs_chronos = pytest.mark.skipif(
     bool(UNAVAILABLE_REASON) or SNAPSHOT is None,
     reason=UNAVAILABLE_REASON or "run `hf download amazon/chronos-bolt-tiny`",
 )
+REFUSAL_SCRIPT = """
+import oofkit
+try:
+    oofkit.load_solution("solution").predict("rows.csv")
+except oofkit.OofkitError as error:
+    print(error)
+"""
 SETTINGS = "folds = { count = 2 }\n"
 
 
@@ -52,10 +58,12 @@ def test_chronos_is_weighted_and_its_exported_solution_needs_no_download(python,
     python("-c", "import oofkit; oofkit.load_solution('solution').predict('rows.csv').to_csv('y')")
     assert pd.read_csv("y").y.to_numpy() == pytest.approx(expected, rel=1e-4)
     assert expected != pytest.approx(np.tile(tables[0].y[-42:], 2), rel=1e-4)
+    next(Path("solution").rglob("config.json")).write_text("{}")
+    assert "have changed since" in python("-c", REFUSAL_SCRIPT).output
 
 
 @needs_chronos
-def test_chronos_from_a_directory_predicts_the_quantile_and_refuses_changed_files(tmp_path):
+def test_chronos_from_a_directory_predicts_the_quantile_until_its_files_change(tmp_path):
     directory = tmp_path / "weights"
     shutil.copytree(SNAPSHOT, directory)
     table = make_panel(step_count=300).drop(columns="promotion")
@@ -66,5 +74,4 @@ def test_chronos_from_a_directory_predicts_the_quantile_and_refuses_changed_file
     assert workspace.predictions("chronos").test.mean() == pytest.approx(112.8, abs=3)
     with (directory / "config.json").open("a") as file:
         file.write("\n")
-    with pytest.raises(OofkitError, match="have changed since training"):
-        workspace.predict(tables[1], name="chronos")
+    assert "chronos" not in [record.name for record in workspace.board()]
