@@ -28,14 +28,17 @@ PICKLED_LIBRARIES = ("cloudpickle", "numpy", "pandas", "pyarrow", "scikit-learn"
 """The distributions whose objects any saved model may hold."""
 PICKLED_PACKAGES = (
     "competition",
+    "ensembles",
     "evaluation",
     "features",
     "forecasting",
     "metrics",
     "models",
+    "submissions",
     "tasks",
+    "training",
 )
-"""The same for oofkit's own packages."""
+"""The packages of oofkit whose objects a saved model or an exported solution may hold."""
 
 
 @dataclass(frozen=True)
