@@ -40,16 +40,16 @@ JOINT_OUTPUT_EXPONENT = 0.2  # For a model that shares most of its work between 
 OMITTED_COLUMN_COST = 0.03  # A screened column is only correlated with the target.
 GPU_SPEEDUP = 10  # Relative to one core.
 ENCODER_COSTS: dict[type, float] = {
-    TargetEncoding: 0.01,
+    TargetEncoding: 0.004,
     CategoryPairs: 0.25,
     Crosses: 0.2,
     Arithmetic: 0.3,
     AllPairs: 0.08,
-    AdditiveScores: 0.03,
+    AdditiveScores: 0.02,
     Imputation: 0.01,
 }
 """Seconds for one fold and target of the reference table."""
-SELECTION_EXPONENTS: dict[type, float] = {Crosses: 0.8, Arithmetic: 0.5}
+SELECTION_EXPONENTS: dict[type, float] = {Crosses: 0.65, Arithmetic: 0.5}
 """These encoders select their columns on a subsample."""
 SECONDS_PER_NGRAM = {TextNgrams: 1e-7, TextScores: 1e-7, Model: 7e-8}
 """For the whole table, one fold's encoding, and one fold of a model that reads the n-grams."""
