@@ -215,7 +215,7 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         specs[SECONDARY_RANK:SECONDARY_RANK] = _DIVERSITY_SPECS
     if profile.column_count < MIN_WIDE_COLUMNS and (id_columns := find_id_columns(competition)):
         if len(id_columns) >= MIN_ID_COLUMN_FRACTION * profile.column_count:
-            specs = [*_ID_SPECS, *map(_add_id_categories, specs)]
+            specs[1:1] = _ID_SPECS
         else:
             specs.insert(SECONDARY_RANK, _ID_CATBOOST_SPEC)
     if profile.output_count >= MIN_MANY_OUTPUTS and is_large:
@@ -260,7 +260,3 @@ def _has_skewed_targets(competition: Competition) -> bool:
 
 def _add_text_scores(spec: Candidate) -> Candidate:
     return replace_features(spec, Features(spec.features, FEATURE_SETS["text"]))
-
-
-def _add_id_categories(spec: Candidate) -> Candidate:
-    return replace_features(spec, Features(FEATURE_SETS["ids"], spec.features))
