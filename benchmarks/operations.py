@@ -98,6 +98,12 @@ def iterate_workspace_operations(source: Path, sets_directory: Path) -> Iterator
         f"{SUBMISSION_STEPS} copy_tables",
     )
     yield Operation(
+        command("export", "--solution", outputs / "command-solution"),
+        partial(ws.export_solution, outputs / "call-solution"),
+        "predict_rows",
+        "a solution",
+    )
+    yield Operation(
         command("ablate", "fixed", "x1"),
         partial(ws.ablate, "fixed", ["x1"]),
         "read_tables fit_booster fit_booster",
