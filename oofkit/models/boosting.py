@@ -36,6 +36,9 @@ TYPICAL_TOTAL_STEP = 25
 """The product of rounds and learning rate at which a fit on a large table converges."""
 RATE_SCALE = 1.6
 """With too few rounds to converge, the best learning rate is this over their square root."""
+MIN_REFIT_TOTAL_STEP = 3
+"""Rounds times learning rate that no deadline interrupts in a fit on all rows. No validation would
+reveal a refit that is nearly constant. This step fits 95% of the signal under squared error."""
 MIN_COMPLETED_FRACTION = 0.7  # A final fit that ends sooner is worse than its pilot.
 
 # Parameters copied from notebooks use any of these names, and must override the defaults.
@@ -76,6 +79,7 @@ class Booster(Model):
     _booster: Any
     _round_end_time = -math.inf
     _round_seconds = math.inf
+    _required_rounds = 0.0
 
     def __init__(self, params: Mapping[str, Any], options: FitOptions) -> None:
         super().__init__(params, options)
@@ -130,10 +134,11 @@ class Booster(Model):
         return True
 
     def end_round(self) -> bool:
-        """Record the end of a boosting round. Return whether the deadline has passed."""
+        """Record the end of a boosting round. Return whether the deadline ends the fit."""
         now = time.monotonic()
         self._round_seconds, self._round_end_time = now - self._round_end_time, now
-        return now > self.options.deadline
+        self._required_rounds -= 1
+        return now > self.options.deadline and self._required_rounds <= 0
 
     def get_early_stopping_rounds(self, learning_rate: float) -> int:
         """Return the number of rounds without improvement after which boosting stops."""
@@ -142,6 +147,7 @@ class Booster(Model):
     @override
     def fit(self, X: FeatureMatrix, target: TrainingTarget) -> None:
         self._has_base_margin = target.base_margin is not None
+        self._min_total_step = MIN_REFIT_TOTAL_STEP if target.uses_all_rows else 0
         self._objective = self._resolve_objective(target)
         self._select_categorical_columns(X)
         X = self._encode_categories(X)
@@ -221,6 +227,7 @@ class Booster(Model):
         self, train: Any, validation: Any, learning_rate: float, rounds: int, holdout_folds: int
     ) -> int:
         """Run boosting, and record what ran. Return the booster's rounds."""
+        self._required_rounds = self._min_total_step / learning_rate
         round_count = self.run_boosting(train, validation, learning_rate, rounds)
         self.is_truncated = self.options.remaining_seconds < 0 and round_count < rounds
         self._effective_params = {

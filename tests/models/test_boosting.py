@@ -161,6 +161,13 @@ def test_fit_past_deadline_reports_truncation_and_real_rounds(name):
     assert not fit_model(name, X, BINARY_TARGET).is_truncated
 
 
+@pytest.mark.parametrize("name", BOOSTERS)
+def test_refit_past_deadline_still_fits_most_of_the_signal(name):
+    target = replace(REGRESSION_TARGET, uses_all_rows=True)
+    y_pred = fit_model(name, X, target, deadline=0).predict(X)
+    assert np.var(target.y - y_pred) < 0.3 * np.var(target.y)
+
+
 @pytest.mark.parametrize("clock_reads", [130, 250])
 def test_fit_with_time_for_one_pilot_is_not_truncated(clock_reads, monkeypatch):
     monkeypatch.setattr(time, "monotonic", itertools.count().__next__)
