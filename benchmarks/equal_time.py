@@ -44,7 +44,7 @@ def predict_with_script(holdout: Holdout) -> np.ndarray:
             y, classes = pd.factorize(y, sort=True)
             params["num_class"] = len(classes)
         fold_ids = np.random.default_rng(0).permutation(len(train)) % 5
-        dataset = lightgbm.Dataset(X[: len(train)], y)
+        dataset = lightgbm.Dataset(X[: len(train)], y, params=params)
         predictions = []
         for fold_id in range(5):
             booster = lightgbm.train(
