@@ -187,8 +187,8 @@ def _read_old_records(paths: WorkspacePaths) -> Iterator[PredictionRecord]:
         manifest = read_json(path)
         with suppress(AttributeError, LookupError, TypeError, ValueError):
             checksum = manifest.pop({1: "seal", 2: "manifest_checksum"}[manifest["format"]])
-            is_in_place = (manifest["name"], manifest["key"]) == path.parts[-3:-1]
-            if checksum == compute_digest(manifest) and is_in_place:
+            matches_path = (manifest["name"], manifest["key"]) == path.parts[-3:-1]
+            if checksum == compute_digest(manifest) and matches_path:
                 yield _parse_manifest(manifest, paths)
 
 

@@ -327,8 +327,8 @@ def _record_access(name: str | Path, *, is_write: bool = False, is_listing: bool
         return
     if any(map(path.is_relative_to, _SYSTEM_DIRECTORIES)):
         return
-    own_recording = _thread_state.recording
-    for recording in list(_recordings.values()) if own_recording is None else [own_recording]:
+    thread_recording = _thread_state.recording
+    for recording in list(_recordings.values()) if thread_recording is None else [thread_recording]:
         if is_write or str(path) not in recording:
             recording[str(path)] = None if is_write else compute_checksum(path)
 

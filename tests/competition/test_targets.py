@@ -82,7 +82,7 @@ def test_positive_class_when_irrelevant_is_not_required():
         ("qwk", ["\uff11", "\uff12", "\uff13"]),
     ],
 )
-def test_labels_with_compatibility_characters_are_submitted_as_spelled(metric, labels):
+def test_labels_with_compatibility_characters_are_submitted_unchanged(metric, labels):
     train, test, sample = make_tables()
     train["y"] = np.take(labels, np.digitize(train.a, [-0.5, 0.5]))
     workspace = create_workspace((train, test, sample.assign(y=labels[0])), metric)

@@ -176,7 +176,7 @@ def test_predict_with_observed_targets_forecasts_from_the_later_origin():
         assert errors[series == 5].mean() < 0.3 * errors_before[series == 5].mean(), name
 
 
-def test_predict_with_targets_up_to_different_steps_uses_each_series_own():
+def test_predict_with_targets_up_to_different_steps_uses_one_origin_per_series():
     table = make_panel(step_count=180)
     steps, series = np.divmod(table.id, 6)
     workspace, _ = train_models(table[steps < 160], ["seasonal-naive"], metric="rmsle")
@@ -202,7 +202,7 @@ def test_seasonal_model_outside_a_forecast_is_refused():
         make_workspace("regression").train("seasonal-linear")
 
 
-def test_series_that_end_at_different_steps_are_forecast_from_their_own():
+def test_series_that_end_at_different_steps_are_forecast_from_separate_origins():
     table = make_panel()
     steps, series = np.divmod(table.id, 6)
     table["date"] -= pd.to_timedelta(30 * series, "D")
