@@ -29,11 +29,13 @@ FOLD_SECONDS = 3
 BLEND_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1)
 INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend of all has 0.
 BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
+MAX_CANDIDATES = 18  # The others add no more than a mutation of these.
 FIRST_MODEL = "lightgbm"  # It loses the least under a short time limit.
 
 FAST = {"categories": 8, "bagging_freq": 0, "bin_construct_sample_cnt": 20_000}
 SHALLOW = FAST | {"num_leaves": 12, "min_data_in_leaf": 30, "learning_rate": 0.06}
 MEDIUM = FAST | {"num_leaves": 32, "min_data_in_leaf": 30, "feature_fraction": 0.4}
+PENALIZED = MEDIUM | {"lambda_l2": 15}
 RANDOM = FAST | {"extra_trees": True, "num_leaves": 96, "min_data_in_leaf": 10}
 DEPTHWISE = {"max_depth": 5, "subsample": 1, "colsample_bytree": 0.5, "learning_rate": 0.06}
 DEEP = {"max_depth": 9, "colsample_bytree": 0.8, "colsample_bynode": 0.5, "min_child_weight": 1}
@@ -44,6 +46,13 @@ POOL = {
     name: create_candidate(name, name.partition("-")[0], feature_set, 1, params)
     for name, feature_set, params in (
         ("lightgbm-plain", "plain", MEDIUM | {"categories": 64, "feature_fraction": 0.5}),
+        ("lightgbm-values", "values", PENALIZED | {"feature_fraction": 0.5}),
+        ("lightgbm-additive", "additive", PENALIZED),
+        ("lightgbm-deep", "values", PENALIZED | {"num_leaves": 128, "feature_fraction": 0.7}),
+        ("xgboost-additive", "additive", DEPTHWISE | {"max_depth": 4, "reg_lambda": 10}),
+        ("catboost-additive", "additive", CATBOOST),
+        ("mlp-values", "values", SMALL_NETWORK | {"width": 96, "knots": 12}),
+        ("ridge-values", "values", {}),
         ("lightgbm-shallow", "encoded", SHALLOW),
         ("lightgbm-crossed", "crossed", MEDIUM),
         ("lightgbm-digits", "digits", MEDIUM),
@@ -140,7 +149,7 @@ class Table:
         return regrets
 
 
-def choose_order(tables: list[Table], max_count: int = len(POOL)) -> tuple[str, ...]:
+def choose_order(tables: list[Table], max_count: int = MAX_CANDIDATES) -> tuple[str, ...]:
     """Start with the best booster for a short time, and add what has the most gain per second."""
     boosters = [(name,) for name in POOL if POOL[name].model == FIRST_MODEL]
     order = min(boosters, key=lambda names: sum(t.evaluate_order(names)[0] for t in tables))
@@ -182,7 +191,7 @@ def main() -> None:
             table.evaluate_order(choose_order([t for t in group if t is not table], max(BUDGETS)))
             for table in group
         ]
-        shuffled = [t.evaluate_order(tuple(rng.permutation(order))) for t in group * 5]
+        shuffled = [t.evaluate_order(tuple(rng.permutation(list(POOL)))) for t in group * 5]
         print(f"{key}, {len(group)} tables: {', '.join(order)}")
         print(f"  regret at budgets {BUDGETS}, held out: {np.mean(held_out, axis=0).round(2)}")
         print(f"  in random order: {np.mean(shuffled, axis=0).round(2)}")

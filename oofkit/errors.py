@@ -2,22 +2,15 @@
 
 import difflib
 import errno
-import importlib
 import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from oofkit.user_code import is_user_file
 
 MAX_LISTED_CHOICES = 50  # Enough for every built-in model and metric.
 MAX_MESSAGE_LENGTH = 400  # About five lines of a terminal.
-OPENMP_INSTALL_COMMANDS = {
-    "libomp": "brew install libomp",
-    "libgomp": "apt-get install libgomp1",
-    "vcomp140": "winget install Microsoft.VCRedist.2015+.x64",
-}
 
 
 class OofkitError(Exception):
@@ -66,18 +59,3 @@ def wrap_user_errors(description: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise OofkitError(f"{description} failed with {format_exception(error)}.") from error
-
-
-def import_booster(name: str) -> Any:
-    """Import `lightgbm` or `xgboost`. If its OpenMP runtime is missing, name the remedy."""
-    try:
-        return importlib.import_module(name)
-    except (OSError, ValueError) as error:  # XGBoostError is a ValueError.
-        # XGBoost lists every platform's runtime before the loader's own message.
-        loader_message = str(error).rpartition("Error message(s)")[2].lower()
-        for runtime, command in OPENMP_INSTALL_COMMANDS.items():
-            if runtime in loader_message:
-                raise OofkitError(
-                    f"{name} needs the OpenMP runtime {runtime}. Install it with `{command}`."
-                ) from error
-        raise

@@ -1,11 +1,15 @@
 """The entry point of the command line."""
 
+import atexit
+import gc
 import pkgutil
 import signal
 import sys
 from typing import NoReturn
 
 INTERRUPTED_EXIT_CODE = 130
+COLLECTION_THRESHOLD = 500_000
+"""Allocations between garbage collections. Imports make this many objects, and no garbage."""
 
 
 def main() -> None:
@@ -17,6 +21,8 @@ def main() -> None:
         was_interrupted = True
         raise KeyboardInterrupt
 
+    gc.set_threshold(COLLECTION_THRESHOLD)
+    atexit.register(gc.freeze)  # The interpreter's last collection would only delay the exit.
     previous_handler = signal.signal(signal.SIGINT, raise_interrupt)
     try:
         pkgutil.resolve_name("oofkit.cli.application:run_application")()

@@ -13,7 +13,7 @@ import typer
 
 import oofkit
 import oofkit.models
-from oofkit import submissions
+from oofkit import execution, submissions
 from oofkit.errors import OofkitError, is_disk_full
 from oofkit.formatting import format_command, format_size, sanitize_text
 from oofkit.paths import WorkspacePaths
@@ -159,6 +159,8 @@ def run_competition(
 ) -> None:
     """Fetch, train, ensemble and write submission.csv."""
     start_time = monotonic()
+    if source and time and not cluster:
+        execution.preload_workers()
     workspace = oofkit.Workspace.create(
         source, directory, metric=metric, target=target, id=id, device=device, cluster=cluster
     )
@@ -216,7 +218,7 @@ def train_models(
         bool, typer.Option("--refit", help="Predict test with a refit on all rows.")
     ] = False,
     target_transform: Annotated[
-        str | None, typer.Option(help="For a survival target: two-part, cox or aft.")
+        str | None, typer.Option(help="binned; for a survival target, two-part, cox or aft.")
     ] = None,
     pseudo_labels: Annotated[
         bool, typer.Option("--pseudo-labels", help="Also train each fold on its test predictions.")

@@ -50,7 +50,7 @@ QUANTILE_STRATUM_COUNT = 10  # Deciles.
 # A stored assignment is named after these fields, and after others only if they are set.
 _KEY_FIELDS = {"kind", "count", "shuffle", "seed", "column", "part"}
 
-DEFAULT_FOLD_COUNT = 5
+DEFAULT_FOLD_COUNT = 5  # Ten take twice the time, and gain no more on test than a refit does.
 MIN_DISTINCT_ROWS = 2 * DEFAULT_FOLD_COUNT  # Two per fold.
 MIN_TIME_STEPS = 3  # One to train on, and two folds.
 MIN_GROUP_COUNT = DEFAULT_FOLD_COUNT + 1

@@ -21,7 +21,7 @@ from oofkit.ensembles.prediction_matrix import LinkName, Members, PredictionMatr
 for _module in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_module.name}")
 
-DEFAULT_ENSEMBLER = LinearStack()
+DEFAULT_ENSEMBLER = LinearStack()  # On test, hill climbing is 1% worse and a plain mean 4%.
 
 __all__ = [
     "DEFAULT_ENSEMBLER",

@@ -7,6 +7,7 @@ from typing import Any, override
 import numpy as np
 
 from oofkit.arrays import Array, normalize_rows
+from oofkit.booster_import import import_booster
 from oofkit.ensembles.base import Ensembler, WeightedSum, register_ensembler
 from oofkit.ensembles.linear_stacking import FoldEffects, StackObjective
 from oofkit.ensembles.prediction_matrix import (
@@ -15,7 +16,7 @@ from oofkit.ensembles.prediction_matrix import (
     PredictionMatrix,
     compute_large_offset,
 )
-from oofkit.errors import OofkitError, import_booster, wrap_user_errors
+from oofkit.errors import OofkitError, wrap_user_errors
 from oofkit.evaluation import CVPlan
 from oofkit.metrics import METRICS, ScoringTarget
 from oofkit.tasks import AbsoluteError, Logistic, Quantile, Softmax, SquaredError

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import shutil
@@ -21,18 +22,23 @@ from typing import Any, override
 
 from filelock import FileLock, Timeout
 
+from oofkit.booster_import import WORKER_VARIABLE, import_booster
 from oofkit.execution import resources
 from oofkit.execution.resources import Resources
 from oofkit.execution.task import Backend, SharedFile, Task, WorkerLostError, execute_task
 
 PARENT_POLL_SECONDS = 0.3  # How long the worker of a killed command may keep its core.
-PRELOADED_MODULES = ("pandas", "lightgbm")
+PRELOADED_MODULE = "oofkit.training.tasks"
 PRELOAD_BYTES_PER_WORKER = 2**30  # Idle workers must leave memory for reading the tables.
 WORKER_ENVIRONMENT = {
+    WORKER_VARIABLE: "1",
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "VECLIB_MAXIMUM_THREADS": "1",
+    # glibc would return freed arrays to the system, and their page faults slow NumPy by a third.
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 * 2**20),
     # loky would classify the import of a booster as a leak, and restart the worker with a warning.
     "LOKY_MAX_MEMORY_LEAK_SIZE": "1e15",
 }
@@ -125,8 +131,13 @@ def _exit_with_parent(parent_pid: int) -> None:
 
 
 def _import_modules() -> None:
-    for name in PRELOADED_MODULES:
-        importlib.import_module(name)
+    gc.disable()  # Collections take a quarter of the imports' time, and free nothing.
+    try:
+        importlib.import_module(PRELOADED_MODULE)
+        import_booster("lightgbm")
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 class LocalBackend(Backend):

@@ -21,6 +21,7 @@ from .serialization import serialize_pipeline as serialize_pipeline
 from .steps import clone_estimator as clone_estimator
 from .steps import set_random_state as set_random_state
 from .target_encoding import TargetEncoding as TargetEncoding
+from .target_encoding import ValueEncoding as ValueEncoding
 from .text import TextNgrams as TextNgrams
 from .text import TextScores as TextScores
 from .vectorizer import Vectorizer as Vectorizer

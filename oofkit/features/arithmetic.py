@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import combinations
-from typing import Self, override
+from typing import ClassVar, Self, override
 
 import numpy as np
 
@@ -87,6 +87,7 @@ class Arithmetic(Encoder):
         Maximum number of added columns.
     """
 
+    version: ClassVar[int] = 2
     most: int = 12
 
     @override

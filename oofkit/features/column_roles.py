@@ -1,5 +1,6 @@
 """Detection of text columns, and of integer columns that identify rather than measure."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, override
 
@@ -30,7 +31,7 @@ MIN_DELIMITED_FRACTION = 0.9  # Allows for placeholders among regular values.
 MIN_ROWS_PER_ID = 2  # An id that does not repeat has no statistics.
 MIN_STRING_IDS = 64
 """Fewer levels are one-hot encoded or split natively by every model."""
-MIN_ID_Z_SCORE = 4.0  # Rare by chance, even among hundreds of columns.
+MIN_IRREGULAR_Z_SCORE = 4.0  # Rare by chance, even among hundreds of columns.
 VARIANCE_EPSILON = 1e-12  # Guards a division by zero.
 RATIO_VARIANCE = 4
 """The variance of a squared normal, 2, nearly doubled by the overlap of second differences."""
@@ -126,7 +127,7 @@ def find_id_columns(competition: Competition) -> list[str]:
         for name, series in table.iloc[rows][is_labeled].items()
         if (name in competition.settings.categorical and series.nunique() > MAX_LOW_CARDINALITY)
         or (series.dtype.kind == "O" and _has_id_cardinality(series))
-        or (is_repeated_integer_column(series) and _test_roughness(series, ranks) > MIN_ID_Z_SCORE)
+        or (is_repeated_integer_column(series) and is_irregular(series.to_numpy(float), [ranks]))
     ]
 
 
@@ -138,15 +139,19 @@ def _get_feature_table(competition: Competition) -> pd.DataFrame:
     return competition.table.drop(columns=competition.id_feature_name or [])
 
 
-def _test_roughness(series: pd.Series, y: Array) -> float:
-    """Return a z-score for the mean target of each value departing from its two neighbors' line.
+def is_irregular(values: Array, outputs: Iterable[Array]) -> bool:
+    """Test whether the mean output of each of the repeating `values` departs from its neighbors'.
 
     For a smooth effect the second differences have the variance that sampling alone gives them.
     """
-    codes = pd.factorize(series, sort=True, use_na_sentinel=False)[0]
+    codes = pd.factorize(values, sort=True, use_na_sentinel=False)[0]
     counts = np.bincount(codes)
-    means = np.bincount(codes, y) / counts
-    variance = np.square(y - means[codes]).sum() / (len(y) - len(counts))
-    expected_squares = variance * np.convolve(1 / counts, [1, 4, 1], "valid")
-    ratios = np.square(np.diff(means, 2)) / np.maximum(expected_squares, VARIANCE_EPSILON)
-    return float((ratios.mean() - 1) * np.sqrt(len(ratios) / RATIO_VARIANCE))
+    variance_factors = np.convolve(1 / counts, [1, 4, 1], "valid")
+    ratios = []
+    for y in outputs:
+        means = np.bincount(codes, y) / counts
+        variance = np.square(y - means[codes]).sum() / (len(y) - len(counts))
+        expected_squares = np.maximum(variance * variance_factors, VARIANCE_EPSILON)
+        ratios.append(np.square(np.diff(means, 2)) / expected_squares)
+    z_score = (np.mean(ratios) - 1) * np.sqrt(np.size(ratios) / RATIO_VARIANCE)
+    return bool(z_score > MIN_IRREGULAR_Z_SCORE)

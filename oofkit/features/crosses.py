@@ -14,6 +14,7 @@ from oofkit.features.base import Encoder, FoldData
 from oofkit.features.matrix import FeatureMatrix
 from oofkit.features.selection import MAX_NATIVE_LEVELS, fit_proxy_model
 from oofkit.features.target_encoding import (
+    MIN_ROWS_PER_CODE,
     Discretizer,
     FittedTargetEncoding,
     GroupingKey,
@@ -30,7 +31,6 @@ MAX_KEY_COLUMNS = 20  # The pairs grow quadratically.
 MAX_KEYS = 24  # A number can give two keys: its values, and its bins.
 MAX_PAIRED_COLUMNS = 13  # Their 78 pairs, with counts, fill `MAX_ENCODED_COLUMNS`.
 MAX_ALL_PAIRS_COLUMNS = 9  # Their 90 encodings already make a booster three times as slow.
-MIN_ROWS_PER_CODE = 3  # With fewer, most rows have no neighbor in their group.
 BIN_COUNT = 12  # A pair of binned columns then has 144 well-filled cells.
 MIN_BINNED_VALUES = 4 * BIN_COUNT  # Fewer values serve as bins themselves.
 MAX_DIGIT_COLUMNS = 8  # Each gives up to six keys, which are scored singly.
@@ -57,7 +57,7 @@ class Crosses(Encoder):
         Also consider each decimal digit of the numbers, and their finer roundings.
     """
 
-    version: ClassVar[int] = 2
+    version: ClassVar[int] = 3
     most: int = 12
     digits: bool = False
 
@@ -90,6 +90,8 @@ class AllPairs(Encoder):
 
     Each value of a number is a category, since a synthetic table repeats its source's values.
     """
+
+    version: ClassVar[int] = 2
 
     @override
     def fit_transform(self, fold: FoldData) -> tuple[FittedTargetEncoding, FeatureMatrix]:

@@ -15,6 +15,7 @@ MIN_ONE_HOT_LEVELS = 4  # However many columns share that limit.
 MIN_MISSING_FRACTION = 0.005  # A rarer indicator is nearly constant.
 SCALE_EPSILON = 1e-12  # A smaller spread is rounding error.
 SOFT_CLIP_BOUND = 3  # As in RealMLP (Holzmüller et al., 2024).
+MAX_SCALED_VALUE = 1e15  # Its square is finite in single precision.
 MIN_KNOT_COUNT = 3  # Two knots would only repeat the column.
 
 
@@ -93,7 +94,8 @@ class NumericPreprocessor:
                 column = (column - self._centers[position]) / self._scales[position]
             if self.scale == "robust":
                 # Unlike a hard clip, this keeps the order of outliers.
-                column = column / np.hypot(1, column / SOFT_CLIP_BOUND)
+                column = column.clip(-MAX_SCALED_VALUE, MAX_SCALED_VALUE)
+                column /= np.sqrt(1 + np.square(column / SOFT_CLIP_BOUND))
             output[:, position] = column
         for position, index in enumerate(self._indicator_indices, self.numeric_count):
             output[:, position] = np.isnan(values[:, index])
@@ -104,7 +106,8 @@ class NumericPreprocessor:
 
     def _fit_scaling(self, numbers: Array) -> None:
         numbers[:, np.isnan(numbers).all(axis=0)] = 0
-        quartiles = np.nanquantile(numbers, [0.25, 0.5, 0.75], axis=0).reshape(3, -1)
+        # Sorting is faster than partitioning where values repeat.
+        quartiles = np.nanquantile(np.sort(numbers, 0), [0.25, 0.5, 0.75], axis=0).reshape(3, -1)
         lower, self._medians, upper = quartiles
         numbers = np.where(np.isnan(numbers), self._medians, numbers)
         if self.scale == "robust":
@@ -140,12 +143,12 @@ class PiecewiseLinearEncoder:
         """Place knots at quantiles of `(rows, columns)` values. A binary column gets none."""
         sample = values[subsample_rows(len(values), MAX_FIT_ROWS)]
         interval_count = max(min(self.knot_count, self.max_columns // max(values.shape[1], 1)), 1)
-        quantiles = np.linspace(0, 1, interval_count + 1)
+        ranks = np.linspace(0, len(sample) - 1, interval_count + 1).round().astype(np.intp)
         source_indices: list[int] = []
         starts: list[float] = []
         widths: list[float] = []
         for index, column in enumerate(sample.T):
-            knots = np.unique(np.quantile(column, quantiles, method="nearest"))
+            knots = np.unique(np.sort(column)[ranks])
             if len(knots) >= MIN_KNOT_COUNT:
                 source_indices += [index] * (len(knots) - 1)
                 starts.extend(knots[:-1])

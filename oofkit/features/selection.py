@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from oofkit.arrays import Array, subsample_rows
-from oofkit.errors import import_booster
+from oofkit.booster_import import import_booster
 from oofkit.features.matrix import FeatureMatrix
 from oofkit.tasks import Logistic, Softmax, TrainingTarget, ValueObjective
 
 MAX_PROXY_ROWS = 25_000  # Enough to rank columns, in a fraction of a second.
+MAX_BINNING_ROWS = 4000  # Ample for 63 bins.
 MAX_CORRELATION_ELEMENTS = 20_000_000  # 80 MB in single precision.
 SMALL_TABLE_ROWS = 5000  # On fewer rows, large trees would rank columns by noise.
 MAX_NATIVE_LEVELS = 64  # Categorical splits on more levels overfit, and inflate the gain.
@@ -72,6 +73,7 @@ def fit_proxy_model(
         target.y[row_indices],
         weight=None if target.sample_weight is None else target.sample_weight[row_indices],
         categorical_feature=native_indices,
+        params={"bin_construct_sample_cnt": MAX_BINNING_ROWS},
     )
     return lightgbm.train(defaults | params, dataset, rounds or default_rounds)
 

@@ -11,6 +11,7 @@ import pandas as pd
 
 from oofkit.arrays import Array, subsample_rows
 from oofkit.features.base import MAX_ENCODED_ELEMENTS, Encoder, FoldData
+from oofkit.features.column_roles import is_irregular
 from oofkit.features.matrix import MIN_CATEGORICAL_LEVELS, FeatureMatrix
 from oofkit.tasks import LearningTask
 from oofkit.tasks.labels import INNER_FOLD_COUNT
@@ -21,6 +22,7 @@ MAX_ENCODED_COLUMNS = 160  # A booster's time grows with its columns.
 MIN_ENCODED_LEVELS = 5  # A tree separates fewer levels by itself.
 MIN_DISTINCT_NUMBERS = 10  # The same holds for numbers, whose order helps the tree.
 MIN_ROWS_PER_NUMBER = 5  # The mean of fewer rows is mostly noise.
+MIN_ROWS_PER_CODE = 3  # With fewer, most rows have no neighbor in their group.
 OMITTED_FOLD_COUNT = 3
 """The inner folds that do not encode a row. With only its own omitted, a tree that identifies the
 group could subtract the encoding from the group's total, and read that fold's labels."""
@@ -165,6 +167,27 @@ class TargetEncoding(Encoder):
                 max_count = len(matrix) / MIN_ROWS_PER_NUMBER + 1
                 if MIN_DISTINCT_NUMBERS <= discretizer.code_count < max_count:
                     yield GroupingKey(matrix.names[index], (discretizer,), codes)
+
+
+@dataclass(frozen=True)
+class ValueEncoding(Encoder):
+    """Adds the mean target and the row count of each value of the numbers with irregular effects.
+
+    In a synthetic table, a value points to the source's rows that had it. Trees isolate few values.
+    """
+
+    @override
+    def fit_transform(self, fold: FoldData) -> tuple[FittedTargetEncoding, FeatureMatrix]:
+        return encode_keys(fold, self._generate_keys(fold), with_counts=True)
+
+    def _generate_keys(self, fold: FoldData) -> Iterator[GroupingKey]:
+        outputs = np.ascontiguousarray(fold.simplified_target.outputs.T)
+        for index, values in enumerate(fold.X_train.values.T):
+            value_count = 0 if fold.matrix.level_counts[index] else len(np.unique(values))
+            is_repeated = MIN_DISTINCT_NUMBERS < value_count < len(values) / MIN_ROWS_PER_CODE
+            if is_repeated and is_irregular(values, outputs):
+                discretizer, codes = Discretizer.fit_transform(fold.matrix, index)
+                yield GroupingKey(fold.matrix.names[index], (discretizer,), codes)
 
 
 def generate_category_keys(matrix: FeatureMatrix, min_levels: int = 0) -> Iterator[GroupingKey]:

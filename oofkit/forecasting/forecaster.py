@@ -166,6 +166,7 @@ class ForecastTask(RegressionTask):
     # Subsampling would break the lags, and mutations would overfit the few origins.
     allows_variants = False
     reads_new_labels = True
+    target_transforms: ClassVar = {}
 
     @property
     @override

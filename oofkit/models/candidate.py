@@ -53,8 +53,9 @@ class Candidate:
         between 0 and 1 is the refit's weight in an average of the two.
     log_target : bool, default=False
         Fit the target on a log scale, whatever the metric.
-    target_transform : {"two-part", "cox", "aft"}, optional
-        For a survival target, what the model is fitted on. By default a risk score.
+    target_transform : {"binned", "two-part", "cox", "aft"}, optional
+        "binned" fits a numeric or ordinal target as classes. The others replace the risk score of
+        a survival target.
     auxiliary_target : str, optional
         A numeric column of the setting `auxiliary`, which is fitted in place of the target. Each
         fold then maps its predictions linearly to the target's scale.
@@ -288,6 +289,11 @@ class Candidate:
             raise OofkitError(
                 f"subset must map each column to one value, as {{'event': 1}} does; "
                 f"got {self.subset!r:.60}."
+            )
+        if self.target_transform and (self.log_target or self.margin_record):
+            raise OofkitError(
+                f"target_transform={self.target_transform!r} replaces the target, so log_target "
+                "and a record in start_from do not apply. Omit them."
             )
         if not (isinstance(self.refit, Real) and 0 <= float(self.refit) <= 1):
             raise OofkitError(f"refit must be a bool or from 0 to 1; got {self.refit!r}.")

@@ -586,7 +586,7 @@ def _group_targets(candidate: Candidate, fold: FoldInput) -> list[list[int]]:
     is_joint = (
         len(indices) > 1
         and not candidate.is_adapted(targets[0].task)
-        and not (candidate.pseudo_labels or candidate.auxiliary_columns)
+        and not (candidate.pseudo_labels or candidate.find_transform(targets[0].task))
         and not (candidate.feature_steps.encoders or candidate.start_from or candidate.log_target)
         and candidate.create_model(FitOptions()).accepts_multiple_targets
         and all(_can_fit_jointly(targets[index], targets[indices[0]]) for index in indices)

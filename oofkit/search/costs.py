@@ -18,6 +18,7 @@ from oofkit.features import (
     TextEmbeddings,
     TextNgrams,
     TextScores,
+    ValueEncoding,
     find_text_columns,
 )
 from oofkit.models import MODELS, Candidate, Model
@@ -41,6 +42,7 @@ OMITTED_COLUMN_COST = 0.03  # A screened column is only correlated with the targ
 GPU_SPEEDUP = 10  # Relative to one core.
 ENCODER_COSTS: dict[type, float] = {
     TargetEncoding: 0.004,
+    ValueEncoding: 0.008,
     CategoryPairs: 0.25,
     Crosses: 0.2,
     Arithmetic: 0.3,
@@ -129,6 +131,8 @@ class TableProfile:
     def estimate_step_seconds(self, step_class: type) -> float:
         """Return the expected time of an encoder on one fold, or of a vectorizer option."""
         character_count = self.character_count
+        class_count = min(self.output_count / self.target_count, MAX_SIMPLIFIED_CLASSES)
+        output_factor = self.target_count * class_count**OUTPUT_EXPONENT
         if step_class is TextEmbeddings:
             max_characters = MAX_EMBEDDED_CHARACTERS * (self.row_count + self.predicted_row_count)
             return EMBEDDING_SECONDS_PER_CHARACTER * min(character_count, max_characters)
@@ -137,20 +141,16 @@ class TableProfile:
                 WORDS_PER_CHARACTER * character_count,
                 min(NGRAMS_PER_CHARACTER * character_count, MAX_CHARACTER_NGRAMS),
             )
-            return SECONDS_PER_NGRAM[step_class] * ngram_count
+            fit_count = output_factor if step_class is TextScores else 1
+            return float(SECONDS_PER_NGRAM[step_class] * ngram_count * fit_count)
         table_cost = estimate_relative_cost(self.row_count, self.column_count)
         table_cost = min(table_cost, table_cost ** SELECTION_EXPONENTS.get(step_class, 1))
-        class_factor = (
-            min(self.output_count / self.target_count, MAX_SIMPLIFIED_CLASSES) ** OUTPUT_EXPONENT
-        )
-        return float(
-            ENCODER_COSTS.get(step_class, 0) * table_cost * self.target_count * class_factor
-        )
+        return float(ENCODER_COSTS.get(step_class, 0) * table_cost * output_factor)
 
     def count_fits(self, spec: Candidate) -> int:
         """Return the number of models in one fold: one for each target, unless they share one."""
         is_joint = MODELS[spec.model].accepts_multiple_targets and not (
-            spec.features.encoders or spec.log_target
+            spec.features.encoders or spec.log_target or spec.target_transform
         )
         return 1 if is_joint else self.target_count
 

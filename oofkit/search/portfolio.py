@@ -33,6 +33,8 @@ MIN_NESTED_FOLDS = 3  # A base record is refitted without each pair of folds.
 MAX_KERNEL_ROWS = 6000  # An exact kernel's time is cubic in the rows.
 MIN_ID_COLUMN_FRACTION = 0.7  # The signal must then lie in the ids and their pairs.
 MIN_CENSORED_FRACTION = 0.05  # With fewer censored rows, a two-part model is nearly the plain one.
+CHARACTERS_PER_WORD = 6  # With its space.
+TEXTLESS_COUNT = 3  # Where columns outnumber words, these candidates precede the text models.
 REFIT_WEIGHT = 0.5
 """A refit alone gains more on tables with little noise, and loses on the others."""
 
@@ -94,13 +96,12 @@ _SMALL_TABLE_SPECS = [
     create_candidate("tabm-encoded", "tabm", "encoded", 200),
 ]
 _LARGE_TABLE_SPECS = [
-    create_candidate("lightgbm-boosted", "lightgbm", "scored", 0.25, _BOOSTED, _FROM_NETWORK),
     create_candidate("gaussian-process-log", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN, _LOG),
     create_candidate("mlp-derived", "mlp", "derived", 1.5, _LARGE_MLP | {"width": 128}),
     create_candidate("lightgbm-log", "lightgbm", "rich", 1.8, _ENCODED | _WIDE, _LOG),
     create_candidate("gaussian-process-plain", "gaussian-process", "plain", 1, _LARGE_GAUSSIAN),
     create_candidate("splines-rich", "splines", "rich", 0.5),
-    create_candidate("catboost-encoded", "catboost", "encoded", 2, _CATBOOST),
+    create_candidate("lightgbm-boosted", "lightgbm", "scored", 0.25, _BOOSTED, _FROM_NETWORK),
     create_candidate("realmlp-encoded", "realmlp", "encoded", 60),
     create_candidate("tabm-encoded", "tabm", "encoded", 200),
 ]
@@ -129,6 +130,11 @@ _LIKELIHOOD_SPECS = [
     create_candidate("xgboost-cox", "xgboost", "plain", 0.6, _SHALLOW, _COX),
     create_candidate("xgboost-aft", "xgboost", "plain", 0.7, _SHALLOW, _AFT),
 ]
+_BINNED = {"target_transform": "binned"}
+_BINNED_MLP_SPEC = create_candidate("mlp-binned", "mlp", "plain", 0.8, _LARGE_MLP, _BINNED)
+_BINNED_BOOSTER_SPEC = create_candidate(
+    "lightgbm-binned", "lightgbm", "values", 0.6, _FEW_LEAVES | {"feature_fraction": 0.5}, _BINNED
+)
 _RIDGE_SPEC = create_candidate("ridge-plain", "ridge", "plain", 0.03)
 _KERNEL_SPEC = create_candidate("kernel-plain", "kernel", "plain", 0.4)
 _DIVERSITY_SPECS = [
@@ -210,6 +216,10 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         specs.insert(
             2, replace(booster, name="lightgbm-original", features=FEATURE_SETS["original"])
         )
+    if all("binned" in task.target_transforms for task in competition.evaluator.targets):
+        specs.insert(LEADING_COUNT + 1, _BINNED_MLP_SPEC)
+        if len(np.unique(competition.evaluator.y)) < MIN_MANY_OUTPUTS:
+            specs.insert(LEADING_COUNT - 2, _BINNED_BOOSTER_SPEC)
     if profile.row_count <= MAX_KERNEL_ROWS:
         specs.insert(3, _KERNEL_SPEC)
         specs[SECONDARY_RANK:SECONDARY_RANK] = _DIVERSITY_SPECS
@@ -232,7 +242,11 @@ def _list_tabular_specs(competition: Competition, profile: TableProfile) -> list
         ]
     if profile.character_count:
         embedding_specs = [] if TextEmbeddings.get_unavailable_reason() else _EMBEDDING_SPECS
-        specs = [*_TEXT_SPECS, *embedding_specs, *map(_add_text_scores, specs)]
+        # A word is taken to tell as much as a column.
+        word_count = profile.character_count / CHARACTERS_PER_WORD / len(competition.table)
+        rank = 0 if word_count >= competition.table.shape[1] else TEXTLESS_COUNT
+        scored_specs = map(_add_text_scores, specs[rank:])
+        specs = [*specs[:rank], *_TEXT_SPECS, *embedding_specs, *scored_specs]
     return specs
 
 

@@ -32,7 +32,7 @@ from oofkit.training import (
 
 logger = logging.getLogger("oofkit")
 
-EXIT_SECONDS = 0.6  # Printing the leaderboard, and starting and stopping the interpreter.
+EXIT_SECONDS = 0.35  # Printing the leaderboard, and starting and stopping the interpreter.
 MAX_INITIAL_FAILURES = 3  # Three failures before any record have one cause, such as the recipe.
 IDLE_WAVE_FRACTION = 0.25  # Folds of unequal length leave cores idle at the end.
 MAX_IDLE_FRACTION = 0.25  # With more time left and nothing to run, a doubtful fit costs nothing.

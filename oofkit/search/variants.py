@@ -21,13 +21,15 @@ from oofkit.features import (
     TextEmbeddings,
     TextNgrams,
     TextScores,
+    ValueEncoding,
 )
 from oofkit.models import MODELS, Candidate
 
 FEATURE_SETS = {
     "plain": Features(),
     "encoded": Features(TargetEncoding()),
-    "additive": Features(TargetEncoding(), AdditiveScores()),
+    "values": Features(TargetEncoding(), ValueEncoding()),
+    "additive": Features(TargetEncoding(), ValueEncoding(), AdditiveScores()),
     "derived": Features(Arithmetic()),
     "crossed": Features(TargetEncoding(), Crosses()),
     "rich": Features(TargetEncoding(), Crosses(), Arithmetic()),
@@ -92,9 +94,9 @@ def drop_costly_encoders(candidate: Candidate) -> Candidate:
     keys = get_feature_set(candidate.features).split("-")
     kept_keys = [key for key in keys if key == "text" or not FEATURE_SETS[key].encoders]
     encoders = candidate.features.encoders
-    cheap_key = "additive" if AdditiveScores() in encoders else "encoded"
-    if TargetEncoding() in encoders and cheap_key not in keys:
-        kept_keys.insert(0, cheap_key)
+    if TargetEncoding() in encoders and {*keys}.isdisjoint(("encoded", "values")):
+        is_scored = AdditiveScores() in encoders and "additive" not in keys
+        kept_keys.insert(0, "additive" if is_scored else "values")
     return replace_features(candidate, _combine_features(kept_keys))
 
 
@@ -113,10 +115,13 @@ def mutate_candidate(
     odds = np.array([max(weights.get(parent.name, 0), 0) for parent in parents], float)
     odds += EXPLORATION_WEIGHT / len(parents)
     parent = parents[rng.choice(len(parents), p=odds / odds.sum())]
+    search_space = MODELS[parent.model].get_search_space()
+    draws = dict(zip(search_space, rng.random(len(search_space)), strict=True))
+    # One parameter is always redrawn, since a model may ignore its seed.
     sampled_params = {
-        name: _sample_value(distribution, rng)
-        for name, distribution in MODELS[parent.model].get_search_space().items()
-        if rng.random() < MUTATION_PROBABILITY
+        name: _sample_value(search_space[name], rng)
+        for name, draw in draws.items()
+        if draw <= max(MUTATION_PROBABILITY, min(draws.values()))
     }
     name = f"{parent.name.partition('+')[0]}+{seed}"
     return replace(parent, name=name, params={**parent.params, **sampled_params}, seed=seed)

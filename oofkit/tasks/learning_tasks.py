@@ -9,6 +9,7 @@ import numpy as np
 
 from oofkit.arrays import Array, from_logits, subsample_rows, to_class_columns
 from oofkit.errors import OofkitError, make_unknown_name_error
+from oofkit.tasks.binned_target import BinnedTransform
 from oofkit.tasks.label_lists import ListStyle
 from oofkit.tasks.labels import TargetTransform
 from oofkit.tasks.objectives import (
@@ -386,6 +387,7 @@ class RegressionTask(LearningTask):
     kind = "regression"
     prediction_type = "value"
     can_forecast: ClassVar[bool] = True
+    target_transforms: ClassVar[Mapping[str, TargetTransform]] = {"binned": BinnedTransform()}
 
     @classmethod
     @override
@@ -416,6 +418,7 @@ class OrdinalTask(LearningTask):
 
     kind = "ordinal"
     prediction_type = "level"
+    target_transforms = RegressionTask.target_transforms
 
     @classmethod
     @override

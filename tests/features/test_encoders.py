@@ -17,6 +17,7 @@ from oofkit.features import (
     FoldData,
     Imputation,
     TargetEncoding,
+    ValueEncoding,
 )
 from oofkit.tasks import Logistic, TrainingTarget
 
@@ -128,3 +129,16 @@ def test_imputation_estimates_missing_values_from_a_related_column():
     assert set(added.names) == {"length residual", "weight residual", "weight imputed"}
     imputed = added.values[is_missing, added.names.index("weight imputed")]
     assert np.corrcoef(imputed, np.log(weight[is_missing]))[0, 1] > 0.95
+
+
+def test_value_encoding_selects_only_the_number_with_an_irregular_effect():
+    rng = np.random.default_rng(0)
+    smooth, irregular, unused = rng.integers(0, 60, (3, 6000))
+    effects = rng.normal(size=60)[irregular]
+    columns = {"smooth": smooth, "irregular": irregular, "unused": unused}
+    y = np.sqrt(smooth + 10) + effects + rng.normal(size=6000)
+    target = TrainingTarget(y[:5000], inner_fold_ids=np.arange(5000) % 10)
+    fold = FoldData(FeatureMatrix.from_columns(columns, 6000), target)
+    _, encoded = ValueEncoding().fit_transform(fold)
+    assert encoded.names == ("irregular target", "irregular count")
+    assert np.corrcoef(encoded.values[5000:, 0], effects[5000:])[0, 1] > 0.95

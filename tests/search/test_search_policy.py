@@ -46,7 +46,7 @@ def test_ask_with_ample_time_follows_the_portfolio_and_then_mutates():
 
 def test_ask_with_little_time_drops_encoders_before_rows():
     spec = ask(SearchPolicy(PORTFOLIO, PROFILE, {}), 2.5)
-    assert spec.name == "lightgbm-encoded"
+    assert spec.name == "lightgbm-values"
     assert 2 < spec.seconds < 2.5
 
 

@@ -28,6 +28,7 @@ FOLD_SECONDS = {"lightgbm": 20, "xgboost": 25, "catboost": 35, "mlp": 15, "splin
 DEFAULT_FOLD_SECONDS = 2
 SHARED_TASK_SECONDS = {
     "TargetEncoding": 0.3,
+    "ValueEncoding": 0.3,
     "Crosses": 3,
     "Arithmetic": 2,
     "AllPairs": 1.5,
@@ -159,6 +160,7 @@ def test_search_short_budget_starts_on_a_row_subsample(monkeypatch):
         ({"target_count": 50, "output_count": 50}, "ridge-plain"),
         ({"output_count": 99}, "ridge-plain"),
         ({"character_count": 10**6}, "sparse-linear-ngrams"),
+        ({"character_count": 1000}, "lightgbm-quick"),
     ],
 )
 def test_search_first_model_suits_the_table_shape(monkeypatch, shape, expected_name):

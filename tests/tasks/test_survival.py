@@ -142,6 +142,10 @@ def test_invalid_labels_are_refused_with_the_cause(columns, metric, settings, me
         load_competition(columns, metric, settings)
 
 
-def test_target_transform_on_a_regression_target_is_refused():
-    with pytest.raises(OofkitError, match="regression target has no target_transform"):
-        make_workspace("regression").train("ridge", target_transform="cox")
+@pytest.mark.parametrize(
+    ("task", "message"),
+    [("regression", "Unknown target_transform 'cox'"), ("binary", "has no target_transform")],
+)
+def test_survival_transform_on_another_target_is_refused(task, message):
+    with pytest.raises(OofkitError, match=message):
+        make_workspace(task).train("ridge", target_transform="cox")

@@ -9,7 +9,8 @@ from typing import Any, ClassVar, override
 import numpy as np
 
 from oofkit.arrays import Array
-from oofkit.errors import OofkitError, import_booster, make_unknown_name_error
+from oofkit.booster_import import import_booster
+from oofkit.errors import OofkitError, make_unknown_name_error
 from oofkit.features import FeatureMatrix
 from oofkit.models.base import FitOptions, register_model
 from oofkit.models.boosting import ALIASES, RESERVED_PARAMS, Booster

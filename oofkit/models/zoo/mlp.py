@@ -20,6 +20,7 @@ INITIAL_GATE = 0.5  # Halfway, so that an input can be dropped as soon as it can
 GATE_RATE_MULTIPLIER = 4  # The gates must close before the network fits their inputs' noise.
 GELU_SLOPE = 1.7
 """GELU is approximated as `x * sigmoid(GELU_SLOPE * x)`."""
+MAX_EXPONENT = 20  # Keeps activations far above the subnormal numbers, which are slow.
 MOMENTUM_RATE = 0.1  # Adam's usual first beta of 0.9.
 VARIANCE_RATE = 0.02  # A second beta of 0.98, since a fit may have only hundreds of steps.
 EPSILON = 1e-8  # Adam's usual guard against division by zero.
@@ -77,13 +78,20 @@ class Network:
         outputs = []
         self._derivatives = []
         for layer, (weights, bias) in enumerate(zip(self._weights, self._biases, strict=True)):
-            X = X @ (weights if layer else weights * self._gate) + bias
+            X = X @ (weights if layer else weights * self._gate)
+            X += bias
             if layer < len(self._weights) - 1:
-                sigmoid = 0.5 + 0.5 * np.tanh(GELU_SLOPE / 2 * X)
+                sigmoid = np.exp(np.minimum(-GELU_SLOPE * X, MAX_EXPONENT))
+                sigmoid += 1
+                np.reciprocal(sigmoid, out=sigmoid)
                 X *= sigmoid
                 if dropout_masks:
-                    derivative = sigmoid + GELU_SLOPE * X * (1 - sigmoid)
-                    self._derivatives.append(derivative * dropout_masks[layer])
+                    derivative = 1 - sigmoid
+                    derivative *= X
+                    derivative *= GELU_SLOPE
+                    derivative += sigmoid
+                    derivative *= dropout_masks[layer]
+                    self._derivatives.append(derivative)
                     X *= dropout_masks[layer]
             outputs.append(X)
         return outputs
@@ -95,7 +103,9 @@ class Network:
             np.matmul((outputs[layer - 1] if layer else X).T, delta, out=weight_gradients[layer])
             delta.sum(axis=0, out=bias_gradients[layer])
             if layer:
-                delta = (delta @ self._weights[layer].T) * self._derivatives[layer - 1]
+                # `dot` uses BLAS even for one output, where `matmul` does not.
+                delta = np.dot(delta, self._weights[layer].T)
+                delta *= self._derivatives[layer - 1]
         gate_gradient[:, 0] = np.einsum("ij,ij->i", weight_gradients[0], self._weights[0])
         gate_gradient += sparsity * np.sign(self._gate)
         weight_gradients[0] *= self._gate

@@ -1,11 +1,12 @@
-"""A missing OpenMP runtime is reported with its install command."""
+"""A missing OpenMP runtime is reported, and a worker's own LightGBM leaves the user's intact."""
 
 from pathlib import Path
 
 import pytest
+from helpers import make_workspace
 
 from oofkit import OofkitError
-from oofkit.errors import import_booster
+from oofkit.booster_import import import_booster
 
 
 @pytest.mark.parametrize(
@@ -21,3 +22,17 @@ def test_import_booster_load_failure_names_remedy(statement, error_class, messag
     monkeypatch.syspath_prepend(Path.cwd())
     with pytest.raises(error_class, match=message):
         import_booster("broken_booster")
+
+
+def test_user_lightgbm_estimator_trains_on_a_worker_that_ran_the_built_in_model(python):
+    make_workspace()
+    result = python(
+        "-c",
+        "import oofkit, lightgbm\n"
+        "workspace = oofkit.Workspace('ws')\n"
+        "workspace.train('lightgbm')\n"
+        "workspace.train(lightgbm.LGBMClassifier(verbosity=-1), 'mine')\n"
+        "rows = workspace.competition.test\n"
+        "print([len(workspace.predict(rows, name=name)) for name in ('lightgbm', 'mine')])",
+    )
+    assert "[100, 100]" in result.stdout
