@@ -16,6 +16,7 @@ KNOT_COUNT = 6  # The trees add the finer shape.
 MAX_SPLINE_COLUMNS = 200  # The Gram matrix's time is quadratic in the columns.
 MAX_SCORED_COLUMNS = 1000  # Beyond this, solving for each inner fold takes seconds.
 MAX_DESIGN_ELEMENTS = 20_000_000  # 80 MB in single precision, and many rows per coefficient.
+CHUNK_ROWS = 4096  # A design of this many rows stays in the processor's cache.
 RIDGE_PENALTY = 3  # In rows of weight 1. It keeps the system regular, and shrinks rare levels.
 
 MAX_IMPUTED_COLUMNS = 8  # A booster's time grows with its columns.
@@ -43,15 +44,16 @@ class FittedAdditiveScores:
         self._splines.fit(values[:, : self._preprocessor.numeric_count])
         self.max_rows = MAX_DESIGN_ELEMENTS // (values.shape[1] + self._splines.output_count + 1)
 
-    def build_design(self, matrix: FeatureMatrix) -> Array:
+    def build_design(self, matrix: FeatureMatrix, dtype: type = np.float64) -> Array:
         """Return the scaled columns, their splines and an intercept."""
         values = self._preprocessor.transform(matrix.take_columns(self._column_indices), np.float32)
-        return np.hstack([values, self._splines.transform(values), np.ones_like(values[:, :1])])
+        blocks = values, self._splines.transform(values), np.ones_like(values[:, :1])
+        return np.concatenate([block.T for block in blocks], dtype=dtype).T
 
     def predict(self, matrix: FeatureMatrix, coefficients: Array) -> Array:
         """Return the scores under `coefficients`, of shape `(rows, outputs)`."""
         # In double precision, a row's score does not depend on the other rows of its chunk.
-        return matrix.map_chunks(lambda rows: self.build_design(rows) @ coefficients, self.max_rows)
+        return matrix.map_chunks(lambda rows: self.build_design(rows) @ coefficients, CHUNK_ROWS)
 
     def transform(self, matrix: FeatureMatrix) -> FeatureMatrix:
         """Return one column for each output."""
@@ -68,7 +70,7 @@ class AdditiveScores(Encoder):
         target = fold.simplified_target
         rows = subsample_rows(len(target.y), fitted.max_rows)
         sample = target.take(rows)
-        design = fitted.build_design(fold.X_train.take(rows))
+        design = fitted.build_design(fold.X_train.take(rows), np.float32)
         outputs = sample.outputs - sample.outputs.mean(axis=0)
         weights = np.ones(len(design)) if sample.sample_weight is None else sample.sample_weight
         scales = np.sqrt(weights / weights.mean())[:, None]

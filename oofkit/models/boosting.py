@@ -39,6 +39,7 @@ RATE_SCALE = 1.6
 MIN_REFIT_TOTAL_STEP = 3
 """Rounds times learning rate that no deadline interrupts in a fit on all rows. No validation would
 reveal a refit that is nearly constant. This step fits 95% of the signal under squared error."""
+MIN_ROUNDS = 10  # No deadline interrupts these. At the highest rate, fewer are not yet a model.
 MIN_COMPLETED_FRACTION = 0.7  # A final fit that ends sooner is worse than its pilot.
 
 # Parameters copied from notebooks use any of these names, and must override the defaults.
@@ -227,7 +228,7 @@ class Booster(Model):
         self, train: Any, validation: Any, learning_rate: float, rounds: int, holdout_folds: int
     ) -> int:
         """Run boosting, and record what ran. Return the booster's rounds."""
-        self._required_rounds = self._min_total_step / learning_rate
+        self._required_rounds = max(self._min_total_step / learning_rate, MIN_ROUNDS)
         round_count = self.run_boosting(train, validation, learning_rate, rounds)
         self.is_truncated = self.options.remaining_seconds < 0 and round_count < rounds
         self._effective_params = {

@@ -41,13 +41,13 @@ JOINT_OUTPUT_EXPONENT = 0.2  # For a model that shares most of its work between 
 OMITTED_COLUMN_COST = 0.03  # A screened column is only correlated with the target.
 GPU_SPEEDUP = 10  # Relative to one core.
 ENCODER_COSTS: dict[type, float] = {
-    TargetEncoding: 0.004,
-    ValueEncoding: 0.008,
+    TargetEncoding: 0.003,
+    ValueEncoding: 0.005,
     CategoryPairs: 0.25,
     Crosses: 0.2,
     Arithmetic: 0.3,
     AllPairs: 0.08,
-    AdditiveScores: 0.02,
+    AdditiveScores: 0.015,
     Imputation: 0.01,
 }
 """Seconds for one fold and target of the reference table."""

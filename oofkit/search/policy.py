@@ -21,7 +21,10 @@ MAX_TIME_FRACTION = 0.65
 SUFFICIENT_FRACTION = 0.5
 """Of a model's usual time. A booster then doubles its learning rate, which an ensemble offsets with
 twice the members. With less, a model adds nothing to its own family."""
-MAX_ENCODER_FRACTION = 0.3  # Of the available time. Encoders cannot be shortened, and models can.
+MAX_ENCODER_FRACTION = 0.35  # Of the available time. Unlike models, encoders cannot be shortened.
+ABUNDANT_ROWS = 100_000
+"""Beyond this, a useful fit needs a growing fraction of its usual time: more rows gain ever less,
+and binning them alone would take the time of a short fit."""
 MIN_FIT_SECONDS = 0.2  # A shorter fit is mostly overhead.
 LIMITED_FRACTION = 0.7  # A fold that used this much of its time limit was shortened by it.
 PRIOR_SECONDS = 0.5  # The weight of a prior. A shorter fold says little about other fits.
@@ -116,7 +119,7 @@ class SearchPolicy:
         self._allows_variants = allows_variants
         self._interrupted_specs = [t.spec for t in trials.values() if not t.is_finished]
         self._computed_steps: set[object] = set()
-        self._prior_seconds: dict[str, float] = {}
+        self._prior_seconds: dict[tuple[str, float], float] = {}
         self._update_cost_ratios()
 
     def ask(
@@ -181,10 +184,11 @@ class SearchPolicy:
         return fold_seconds * (fold_count - 2) / (fold_count - 1)
 
     def _get_prior_seconds(self, spec: Candidate) -> float:
-        if spec.name not in self._prior_seconds:
+        key = spec.name, spec.relative_cost  # A reduction may have another candidate's name.
+        if key not in self._prior_seconds:
             seconds = self._profile.estimate_fold_seconds(spec, uses_gpu=self._uses_gpu(spec))
-            self._prior_seconds[spec.name] = seconds
-        return self._prior_seconds[spec.name]
+            self._prior_seconds[key] = seconds
+        return self._prior_seconds[key]
 
     def _update_cost_ratios(self) -> None:
         """Compare the measured with the prior times: overall, and then for each model."""
@@ -245,8 +249,7 @@ class SearchPolicy:
         if variants and all(trial.has_failed for trial in self.trials.values()):
             # However short the time, a search fits one model.
             first = next((s for s in self._portfolio if s.name not in self.trials), variants[0][1])
-            reductions = [first, *self._list_reductions(drop_costly_encoders(first))]
-            reductions = [spec for spec in reductions if spec.name not in self.trials]
+            reductions = [s for s in self._list_reductions(first) if s.name not in self.trials]
             affordable = (s for s in reductions if self._is_affordable(s, get_free_time(s)))
             specs[:0] = [*affordable][:1] or reductions[-1:]
         if not specs:
@@ -268,6 +271,18 @@ class SearchPolicy:
                     yield ENCODER_FREE_DISCOUNT * priority, plain
 
     def _list_reductions(self, spec: Candidate) -> Iterator[Candidate]:
+        """Yield `spec`, and then each cheaper feature set with its subsamples.
+
+        Encoders learn from all rows, so a subsample with them beats all rows without.
+        """
+        yield spec
+        while (reduced := drop_costly_encoders(spec)).features.encoders != spec.features.encoders:
+            spec = reduced
+            if spec.features.encoders:
+                yield from self._list_subsamples(spec)
+        yield from self._list_subsamples(spec)
+
+    def _list_subsamples(self, spec: Candidate) -> Iterator[Candidate]:
         """Yield `spec`, and then halve the columns of a wide table, and otherwise the rows."""
         yield spec
         profile = self._profile
@@ -319,6 +334,9 @@ class SearchPolicy:
     def _get_min_seconds(self, spec: Candidate) -> float:
         """Return the shortest time in which a fold of `spec` is useful."""
         fraction = 1 if "rounds" in spec.params else MODELS[spec.model].resources.min_time_fraction
+        row_count = spec.max_rows or self._profile.row_count
+        growth = max(row_count / ABUNDANT_ROWS, 1) ** 0.5
+        fraction = max(fraction, min(fraction * growth, SUFFICIENT_FRACTION))
         family = _get_family(spec)
         if any(_get_family(t.spec) is family and not t.has_failed for t in self.trials.values()):
             fraction = max(fraction, SUFFICIENT_FRACTION)

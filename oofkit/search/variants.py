@@ -87,7 +87,7 @@ def replace_features(candidate: Candidate, features: Features) -> Candidate:
 
 
 def drop_costly_encoders(candidate: Candidate) -> Candidate:
-    """Return a copy without the encoders that select columns, or else without any.
+    """Return a copy without the costliest of its encoders.
 
     Text features are kept.
     """

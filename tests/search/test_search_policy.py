@@ -105,3 +105,11 @@ def test_ask_gives_a_dependent_candidate_only_after_its_base_has_a_record(base_e
     policy.tell("mlp-plain", base_error)
     policy.tell("xgboost-plain", 1)
     assert (ask(policy, 100).name == "lightgbm-boosted") == is_expected
+
+
+def test_ask_drops_cheap_encoders_only_where_they_take_much_of_the_time():
+    portfolio = [create_candidate("lightgbm-scored", "lightgbm", "scored", 0.5)]
+    specs = [ask(SearchPolicy(portfolio, PROFILE, {}), s) for s in np.geomspace(30, 0.1, 200)]
+    feature_sets = dict.fromkeys(spec.name.split("-")[1] for spec in specs)
+    assert list(feature_sets) == ["scored", "additive", "values", "plain"]
+    assert next(spec.name for spec in specs if spec.max_rows) == "lightgbm-additive-rows50000"

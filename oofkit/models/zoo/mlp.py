@@ -30,7 +30,7 @@ UPDATE_RMS = 0.2
 """The typical size of Adam's update, which lets both methods share one learning rate."""
 WARMUP_STEPS = 30  # Until the variance estimate is usable.
 
-CHUNK_ROWS = 20_000  # Bounds the inputs and activations of a prediction to tens of megabytes.
+CHUNK_ROWS = 4096  # The inputs and activations of a prediction stay in the processor's cache.
 MAX_INPUT_ELEMENTS = 150_000_000  # 600 MB in single precision.
 SMALL_TABLE_ROWS = 2500  # A tenth of fewer rows is too noisy to stop on.
 BATCHES_PER_EPOCH = 12  # Large batches amortize NumPy's overhead for each call.
