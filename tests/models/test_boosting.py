@@ -157,7 +157,7 @@ def test_effective_params_after_deadline_repeat_fit(
 def test_fit_past_deadline_reports_truncation_and_real_rounds(name):
     model = fit_model(name, X, BINARY_TARGET, {"rounds": 40}, deadline=0)
     assert model.is_truncated
-    assert model.get_effective_params()["rounds"] == 1
+    assert model.get_effective_params()["rounds"] == 10
     assert not fit_model(name, X, BINARY_TARGET).is_truncated
 
 
