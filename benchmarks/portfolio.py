@@ -29,6 +29,7 @@ FOLD_SECONDS = 3
 BLEND_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1)
 INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend of all has 0.
 BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
+OVERHEAD_COST = 0.3  # In the same unit: predicting test, and storing and ensembling a record.
 MAX_CANDIDATES = 18  # The others add no more than a mutation of these.
 FIRST_MODEL = "lightgbm"  # It loses the least under a short time limit.
 
@@ -135,7 +136,8 @@ class Table:
     def compute_cost(self, names: tuple[str, ...]) -> float:
         encoders = {repr(encoder) for name in names for encoder in POOL[name].features.encoders}
         seconds = sum(self.results[name][1] for name in names)
-        return (seconds + sum(map(self.encoder_seconds.get, encoders))) / self.median_seconds
+        seconds += sum(map(self.encoder_seconds.get, encoders))
+        return seconds / self.median_seconds + OVERHEAD_COST * len(names)
 
     def evaluate_order(self, order: tuple[str, ...]) -> list[float]:
         """Return the regret in each of `BUDGETS`. Like a search, it skips what does not fit."""

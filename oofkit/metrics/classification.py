@@ -150,7 +150,7 @@ for _metric in (
         function=quadratic_kappa_score,
         greater_is_better=True,
         prediction_type="level",
-        rule_fitter=decision_rules.fit_ordinal_rule,
+        rule_fitter=decision_rules.fit_kappa_rule,
         derivatives=compute_squared_derivatives,
         aliases=("Quadratic Weighted Kappa",),
     ),

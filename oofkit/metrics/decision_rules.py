@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from oofkit.arrays import Array, subsample_rows, to_class_columns
+from oofkit.arrays import Array, compute_mean, subsample_rows, to_class_columns
 from oofkit.metrics.base import DecisionRule, ScoringTarget
 
 CUT_POINT_GRID_SIZE = 128  # A finer grid would fit noise.
@@ -13,6 +13,8 @@ MAX_CLASS_WEIGHT_ROWS = 100_000  # Ample for one exponent.
 # From argmax to just beyond balanced classes.
 INVERSE_FREQUENCY_EXPONENTS = np.arange(0, 1.3, 0.125)
 DEFAULT_THRESHOLD = 0.5
+KAPPA_ITERATIONS = 3  # The kappa that sets the spacing is then stable to three decimals.
+KAPPA_MARGIN_ERRORS = 2  # In standard errors. Free cut points gain about one by fitting noise.
 # Within these bounds, one pass over the values per edge is faster than a binary search per value.
 MAX_LINEAR_SCAN_EDGES = 12
 MIN_LINEAR_SCAN_VALUES = 1000
@@ -73,6 +75,29 @@ def fit_label_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
 def fit_ordinal_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
     """Fit cut points between the levels that occur in `target`."""
     return _fit_cut_points(target, predictions, levels=np.unique(target.y_true))
+
+
+def fit_kappa_rule(target: ScoringTarget, predictions: Array) -> DecisionRule:
+    """Space the cut points evenly, unless free ones are significantly better.
+
+    Quadratic kappa is greatest at the level nearest to `mean + (expected level - mean) / kappa`.
+    Where the expected level is linear in `predictions`, free cut points only add variance.
+    """
+    free_rule = fit_ordinal_rule(target, predictions)
+    free_kappa = kappa = target.score(free_rule(predictions))
+    levels, ranks = np.unique_inverse(target.y_true)
+    average = partial(compute_mean, weights=target.sample_weight)
+    center, mean_rank = average(predictions), average(ranks)
+    covariance = average((predictions - center) * (ranks - mean_rank))
+    for _ in range(KAPPA_ITERATIONS):
+        if not (covariance > 0 and kappa > 0):
+            return free_rule
+        spacing = kappa * average(np.square(predictions - center)) / covariance
+        cut_points = center + spacing * (np.arange(len(levels) - 1) + 0.5 - mean_rank)
+        rule = partial(_predict_levels, cut_points, levels)
+        kappa = target.score(rule(predictions))
+    standard_error = (1 - free_kappa**2) / len(predictions) ** 0.5
+    return rule if free_kappa - kappa <= KAPPA_MARGIN_ERRORS * standard_error else free_rule
 
 
 def _fit_cut_points(target: ScoringTarget, predictions: Array, levels: Array) -> DecisionRule:

@@ -24,6 +24,7 @@ from oofkit.errors import OofkitError, format_list
 from oofkit.evaluation import Evaluator
 from oofkit.file_io import get_signature, ignore_read_only, read_json, write_bytes, write_json
 from oofkit.hashing import compute_digest, digest_file
+from oofkit.metrics.decision_rules import fit_kappa_rule
 from oofkit.migration.saved_models import wrap_pickle
 from oofkit.paths import WORKSPACE_FORMAT, WorkspacePaths
 from oofkit.store.file_tracking import compute_checksum
@@ -139,7 +140,8 @@ def rescore_records(store: PredictionStore, evaluator: Evaluator) -> None:
     """Correct the scores of the converted records that belong to the context of `store`.
 
     Format 2 pooled every metric over the folds, scored the mean of the repeats, and left the
-    variation between periods out of the standard error. It scored a multi-label metric by column.
+    variation between periods out of the standard error. It scored a multi-label metric by column,
+    and fitted each cut point of `qwk` freely.
     """
     pending_scores = read_json(store.paths.pending_scores_file, {})
     has_repeats = evaluator.cv_plan.repeat_count > 1
@@ -148,7 +150,8 @@ def rescore_records(store: PredictionStore, evaluator: Evaluator) -> None:
         for record in _list_pending_records(store):
             old_value = pending_scores.pop(f"{record.name}/{record.key}")
             is_pooled = not (evaluator.cv_plan.is_time_ordered or any(evaluator.averages_folds))
-            if has_repeats or not is_pooled or evaluator.label_set_evaluator:
+            is_kappa = evaluator.metric.rule_fitter is fit_kappa_rule
+            if has_repeats or not is_pooled or evaluator.label_set_evaluator or is_kappa:
                 with suppress(CorruptRecordError):
                     score = evaluator.score(store.load(record).scored_oof)
                     is_leaky = has_repeats and record.kind is not RecordKind.EXTERNAL

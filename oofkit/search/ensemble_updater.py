@@ -20,7 +20,7 @@ logger = logging.getLogger("oofkit")
 
 ENSEMBLE_POOL = "ensembles"
 # The time of an update until one has been measured.
-FIXED_SECONDS = 0.3
+FIXED_SECONDS = 0.15
 SECONDS_PER_TARGET = 0.03
 SECONDS_PER_ELEMENT = 1.2e-6
 MEMBER_EXPONENT = 0.7  # Scoring and writing the result do not grow with the members.

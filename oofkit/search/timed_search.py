@@ -35,9 +35,8 @@ logger = logging.getLogger("oofkit")
 EXIT_SECONDS = 0.35  # Printing the leaderboard, and starting and stopping the interpreter.
 MAX_INITIAL_FAILURES = 3  # Three failures before any record have one cause, such as the recipe.
 IDLE_WAVE_FRACTION = 0.25  # Folds of unequal length leave cores idle at the end.
-MAX_IDLE_FRACTION = 0.25  # With more time left and nothing to run, a doubtful fit costs nothing.
 IDLE_OPTIMISM = 3  # A passing load on the machine can inflate a measured time this much.
-MAX_UNUSED_FRACTION = 0.1  # A search that leaves more of its time says why.
+MAX_UNUSED_FRACTION = 0.1  # With more time left, a search tries a doubtful fit, or says why not.
 
 
 @dataclass
@@ -220,7 +219,7 @@ class TimedSearch:
     def _propose_candidates(self) -> Iterator[Candidate | None]:
         while True:
             spec = self._ask_policy()
-            if not (spec or self._running_specs) and self._unused_fraction > MAX_IDLE_FRACTION:
+            if not (spec or self._running_specs) and self._unused_fraction > MAX_UNUSED_FRACTION:
                 spec = self._ask_policy(IDLE_OPTIMISM)
             if spec:
                 self._running_specs[spec.name] = spec

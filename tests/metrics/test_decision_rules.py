@@ -5,6 +5,7 @@ import pytest
 from prediction_data import make_calibrated_predictions, make_scoring_target
 
 from oofkit.metrics import METRICS
+from oofkit.metrics.decision_rules import fit_ordinal_rule
 
 
 @pytest.mark.parametrize("name", ["f1", "macro_f1", "mcc", "balanced_accuracy", "fbeta@2"])
@@ -30,6 +31,20 @@ def test_cut_points_shrunken_values_recover_levels():
     rule = make_scoring_target(METRICS["qwk"], y).fit_decision_rule(5 + y / 10)
     assert (rule(5 + y / 10) == y).all()
     assert rule(np.array([-99.0, 99.0])).tolist() == [3, 9]
+
+
+def test_kappa_rule_beats_free_cut_points_on_new_rows():
+    gains = []
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        values = rng.normal(2.5, 0.5, 21_000)
+        y = rng.normal(values, 0.6).round().clip(0, 5)
+        train = make_scoring_target(METRICS["qwk"], y[:1000])
+        test = make_scoring_target(METRICS["qwk"], y[1000:])
+        rules = train.fit_decision_rule(values[:1000]), fit_ordinal_rule(train, values[:1000])
+        score, free_score = (test.score(rule(values[1000:])) for rule in rules)
+        gains.append(score - free_score)
+    assert np.mean(gains) > 0.003
 
 
 def test_top_k_rule_lists_most_probable_first():
