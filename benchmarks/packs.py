@@ -14,7 +14,6 @@ from pathlib import Path
 
 import pandas as pd
 from harness import Measurement, make_empty_directory, measure_oofkit, print_header, print_row
-from matplotlib.figure import Figure
 
 from oofkit import Workspace
 
@@ -22,7 +21,6 @@ from oofkit import Workspace
 EXCLUDED_PACKS = {"bikes"}
 TIME_LIMIT_FRACTION = 0.25
 DEFAULT_TIME_LIMIT_SECONDS = 60
-PLOT_PATH = Path(__file__).parents[1] / "docs" / "images" / "error-against-time.svg"
 
 
 def run_pack(pack: Path, metric: str, time_limit: float) -> tuple[Workspace, Measurement]:
@@ -37,7 +35,7 @@ def run_pack(pack: Path, metric: str, time_limit: float) -> tuple[Workspace, Mea
 def main(bench_directory: Path, packs_directory: Path, names: list[str]) -> None:
     compute_error = runpy.run_path(str(bench_directory / "packs.py"))["error"]
     autogluon = pd.read_csv(bench_directory / "autogluon.csv")
-    points = []  # seconds, and error relative to AutoGluon's
+    ratios = []
     print_header(
         "Pack", "Rows", "Metric", "oofkit error", "s", "AutoGluon error", "s", "Ratio",
         "Cross-validated", "Difference in standard errors",
@@ -60,30 +58,15 @@ def main(bench_directory: Path, packs_directory: Path, names: list[str]) -> None
         for best in presets[:1].itertuples():
             comparison = [f"{best.error:.4g}", best.seconds, f"{error / best.error:.3f}"]
             if name not in EXCLUDED_PACKS:
-                points.append((run.seconds, error / best.error))
+                ratios.append(error / best.error)
         print_row(
             name, f"{row_count:,}", metric, f"{error:.4g}", f"{run.seconds:.0f}", *comparison,
             f"{cv_error:.4g} ± {cv_score.error:.2g}", f"{(error - cv_error) / standard_error:+.1f}",
         )  # fmt: skip
-    if ratios := [ratio for _, ratio in points]:
+    if ratios:
         mean = statistics.geometric_mean(ratios)
         win_count = sum(ratio < 1 for ratio in ratios)
         print(f"\nGeometric mean {mean:.3f}; lower on {win_count} of {len(ratios)}.")
-    if not names:
-        plot_errors(points, autogluon[~autogluon.pack.isin(EXCLUDED_PACKS)])
-
-
-def plot_errors(points: list[tuple[float, float]], autogluon: pd.DataFrame) -> None:
-    axes = Figure(figsize=(7, 4), layout="constrained").subplots()
-    ratios = autogluon.error / autogluon.groupby("pack").error.transform("min")
-    for preset, rows in autogluon.assign(ratio=ratios).groupby("preset"):
-        axes.scatter(rows.seconds, rows.ratio, marker="x", label=f"AutoGluon {preset} (stored)")
-    axes.scatter(*zip(*points, strict=True), color="black", label="oofkit")
-    axes.axhline(1, color="gray", linewidth=0.6)
-    axes.set(xscale="log", xlabel="seconds used", ylabel="test error / AutoGluon's better preset")
-    axes.set_xticks([15, 60, 240, 600], ["15", "60", "240", "600"])
-    axes.legend(loc="lower left", title="a point per pack")
-    axes.figure.savefig(PLOT_PATH, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":
