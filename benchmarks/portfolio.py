@@ -30,7 +30,7 @@ BLEND_WEIGHTS = (0, 0.15, 0.3, 0.5, 0.75, 1)
 INITIAL_REGRET = 3  # Without a model. The median candidate has 1, and the blend of all has 0.
 BUDGETS = (2, 4, 8)  # In multiples of the median candidate's time.
 OVERHEAD_COST = 0.3  # In the same unit: predicting test, and storing and ensembling a record.
-MAX_CANDIDATES = 18  # The others add no more than a mutation of these.
+MAX_CANDIDATES = 18  # A search that has exhausted these goes on to mutate the best.
 FIRST_MODEL = "lightgbm"  # It loses the least under a short time limit.
 
 FAST = {"categories": 8, "bagging_freq": 0, "bin_construct_sample_cnt": 20_000}

@@ -13,7 +13,7 @@ MAX_CLASS_WEIGHT_ROWS = 100_000  # Ample for one exponent.
 # From argmax to just beyond balanced classes.
 INVERSE_FREQUENCY_EXPONENTS = np.arange(0, 1.3, 0.125)
 DEFAULT_THRESHOLD = 0.5
-KAPPA_ITERATIONS = 3  # The kappa that sets the spacing is then stable to three decimals.
+KAPPA_ITERATIONS = 3  # The spacing and the kappa that it achieves depend on each other.
 KAPPA_MARGIN_ERRORS = 2  # In standard errors. Free cut points gain about one by fitting noise.
 # Within these bounds, one pass over the values per edge is faster than a binary search per value.
 MAX_LINEAR_SCAN_EDGES = 12

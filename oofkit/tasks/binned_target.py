@@ -11,7 +11,7 @@ from oofkit.arrays import Array, to_class_columns
 from oofkit.tasks.labels import TargetPart, TargetTransform, TrainingTarget
 from oofkit.tasks.objectives import Quantile, create_class_objective
 
-MAX_BIN_COUNT = 32  # The variance within a bin is then about a thousandth of the target's.
+MAX_BIN_COUNT = 32  # A uniform target then keeps all but a thousandth of its variance.
 QUANTILES_PER_BIN = 17  # They describe the labels within a bin, in sixteenths.
 
 

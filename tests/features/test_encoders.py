@@ -105,7 +105,7 @@ def test_additive_scores_recover_the_sum_of_many_columns():
 
 
 @pytest.mark.parametrize("is_time_ordered", [False, True])
-def test_additive_scores_ignore_their_own_and_later_labels(is_time_ordered):
+def test_additive_scores_ignore_current_and_later_labels(is_time_ordered):
     fold, _ = make_sum_fold(is_time_ordered=is_time_ordered)
     _, before = AdditiveScores().fit_transform(fold)
     is_relabeled = fold.target.inner_fold_ids == 4
